@@ -1,0 +1,1 @@
+"""The command line and the wizard: two ways into the core, with no conversion logic of their own."""

@@ -1,0 +1,224 @@
+"""The commands. Each returns its exit code."""
+
+import sys
+import time
+from typing import Any
+
+import click
+
+import weightsmith
+from weightsmith import HubAccess, Notice, Recipe, Refused, jobs
+from weightsmith.errors import nearest
+from weightsmith.events import Ended
+from weightsmith.files import absolute
+from weightsmith.wording import size
+
+from ..summaries import model_rows, plan_rows
+from . import options
+from .output import print_ending, print_error, print_json, print_notice, print_report, print_rows, progress_display
+
+
+class _WizardByDefault(click.Group):
+    """A first word that is no command is a model or a recipe for the wizard."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if args and args[0] in (*self.commands, "-h", "--help", "--version"):
+            return super().parse_args(ctx, args)
+        is_name = args and "/" not in args[0] and not absolute(args[0]).exists()
+        if is_name and (close := nearest(args[0], self.commands, cutoff=0.75)):
+            raise Refused(f"There is no command '{args[0]}'.", f"Did you mean '{close}'?")
+        return super().parse_args(ctx, ["wizard", *args])
+
+
+@click.group(cls=_WizardByDefault, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="weightsmith")
+def cli() -> None:
+    """Turn a language model into a checkpoint ready to serve on NVIDIA GPUs.
+
+    Without a command, opens the wizard: weightsmith [MODEL | RECIPE]
+    """
+
+
+@cli.command()
+@click.argument("start", metavar="[MODEL | RECIPE]", required=False)
+@options.hub
+def wizard(start: str | None, **given: Any) -> int:
+    """Choose step by step, and watch the job. The default."""
+    path = absolute(start or ".")
+    is_recipe = path.is_file() or path.suffix.lower() in (".yaml", ".yml")
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        fix = "Without one, use 'weightsmith convert MODEL -o DIR' or 'weightsmith run RECIPE'."
+        raise Refused("The wizard needs a terminal.", fix)
+    recipe = weightsmith.load_recipe(path) if is_recipe else None
+    from ..wizard.app import Wizard
+
+    app = Wizard(recipe or start, options.take_access(given))
+    app.run()
+    if app.job is None:
+        return app.return_code or 0
+    if app.job.state == "running":
+        print(f"Job {app.job.id} goes on. Follow it with: weightsmith attach {app.job.id}")
+        return 0
+    *_, ended = app.job.follow()
+    assert isinstance(ended, Ended)
+    return print_ending(ended)
+
+
+@cli.command()
+@click.argument("model")
+@options.revision
+@options.hub
+@options.reporting
+def inspect(model: str, revision: str | None, as_json: bool, **given: Any) -> int:
+    """Show what a model is, without downloading its weights."""
+    found = weightsmith.inspect(model, revision=revision, access=options.take_access(given))
+    if as_json:
+        print_json(found.as_json())
+    else:
+        print_rows(model_rows(found))
+    for problem in found.problems:
+        print_notice(Notice(problem, warning=True))
+    return 0
+
+
+@cli.command()
+@click.argument("model")
+@options.destination
+@options.recipe
+@options.hub
+@options.reporting
+def plan(as_json: bool, overwrite: bool, save_recipe: str | None, **given: Any) -> int:
+    """Check a conversion and show what it would write."""
+    access = options.take_access(given)
+    try:
+        planned = weightsmith.plan(options.recipe_from(given), overwrite=overwrite, access=access)
+    except Refused as error:
+        if as_json:
+            print_json({"ok": False, "problems": [str(p) for p in error.problems], "warnings": [], "files": {}})
+        raise
+    if as_json:
+        print_json(planned.as_json())
+    elif planned.ok:
+        files = [f"{size(count):>9}  {name}" for name, count in planned.files.items()]
+        print_rows([*plan_rows(planned), *(("" if i else "Files", line) for i, line in enumerate(files))])
+    for notice in planned.notices:
+        print_notice(notice)
+    print_error("\n".join(map(str, planned.problems)))
+    if save_recipe and planned.ok:
+        _save(planned.recipe, save_recipe)
+    return 0 if planned.ok else 2
+
+
+@cli.command()
+@click.argument("model")
+@options.destination
+@options.recipe
+@options.detach
+@options.hub
+@options.reporting
+def convert(as_json: bool, overwrite: bool, detach: bool, save_recipe: str | None, **given: Any) -> int:
+    """Convert a model. The same command again resumes."""
+    access, recipe = options.take_access(given), options.recipe_from(given)
+    if save_recipe:
+        _save(_checked(recipe, access, overwrite=overwrite), save_recipe)
+    return _start(recipe, access, overwrite=overwrite, detach=detach, as_json=as_json)
+
+
+@cli.command()
+@click.argument("recipe")
+@options.destination
+@options.device
+@options.detach
+@options.hub
+@options.reporting
+def run(
+    recipe: str, output: str | None, device: str | None, as_json: bool, overwrite: bool, detach: bool, **given: Any
+) -> int:
+    """Convert as a recipe file says."""
+    saved = weightsmith.load_recipe(recipe)
+    changed = saved.changed(output=output or saved.output, device=device or saved.device)
+    return _start(changed, options.take_access(given), overwrite=overwrite, detach=detach, as_json=as_json)
+
+
+@cli.command()
+@click.argument("folder", metavar="DIR")
+@click.option("--text", metavar="FILE", help="Score on the start of this text instead of the built-in one.")
+@options.device
+@options.hub
+@options.reporting
+def verify(folder: str, text: str | None, device: str | None, as_json: bool, **given: Any) -> int:
+    """Measure a finished output against its source."""
+    with progress_display() as show:
+        report = weightsmith.verify(folder, text, device=device, access=options.take_access(given), on_event=show)
+    print_report(report, as_json=as_json)
+    return 0
+
+
+@cli.command("jobs")
+@options.reporting
+def list_jobs(as_json: bool) -> int:
+    """List running and past jobs."""
+    found = [job.as_json() for job in jobs.list_jobs()]
+    if as_json:
+        print_json({"jobs": found})
+        return 0
+    for job in found:
+        started = time.strftime("%Y-%m-%d %H:%M", time.localtime(job["started"]))
+        print(f"{job['id']}  {job['state']:11}  {started}  {job['output']}")
+    if not found:
+        print("No jobs yet.")
+    return 0
+
+
+@cli.command()
+@click.argument("job_id", metavar="[ID]", required=False)
+@options.reporting
+def attach(job_id: str | None, as_json: bool) -> int:
+    """Follow a job; by default the newest running one. Ctrl+C leaves it running."""
+    job = jobs.find_job(job_id)
+    with progress_display() as show:
+        for event in job.follow():
+            show(event)
+    assert isinstance(event, Ended)
+    return print_ending(event, as_json=as_json)
+
+
+@cli.command()
+@click.argument("job_id", metavar="ID")
+@options.reporting
+def cancel(job_id: str, as_json: bool) -> int:
+    """Stop a job. Its finished layers are kept for a rerun."""
+    job = jobs.find_job(job_id)
+    job.cancel()
+    if as_json:
+        print_json(job.as_json())
+    else:
+        print(f"Job {job.id} is {job.state}.")
+    return 0
+
+
+def _save(recipe: Recipe, path: str) -> None:
+    print_notice(Notice(f"Saved the recipe as {weightsmith.save_recipe(recipe, path)}."))
+
+
+def _checked(recipe: Recipe, access: HubAccess, *, overwrite: bool) -> Recipe:
+    planned = weightsmith.plan(recipe, overwrite=overwrite, access=access)
+    if planned.problems:
+        raise Refused.because(planned.problems)
+    return planned.recipe
+
+
+def _start(recipe: Recipe, access: HubAccess, *, overwrite: bool, detach: bool, as_json: bool) -> int:
+    if detach:
+        _checked(recipe, access, overwrite=overwrite)
+        job = jobs.start_detached(recipe, overwrite=overwrite, access=access)
+        if as_json:
+            print_json(job.as_json())
+        else:
+            print(f"Started job {job.id}. Follow it with: weightsmith attach {job.id}")
+        return 0
+    with progress_display() as show:
+        job, ended = jobs.run_here(recipe, overwrite=overwrite, access=access, on_event=show)
+    if ended.state == "failed" and "--traceback" in sys.argv:
+        print(job.log_path.read_text(), file=sys.stderr)
+    return print_ending(ended, as_json=as_json)

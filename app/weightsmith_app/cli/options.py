@@ -1,0 +1,102 @@
+"""The command line's options, and the recipe that they make. The recipe's schema checks the values."""
+
+from collections.abc import Callable
+from typing import Any, get_args
+
+import click
+
+from weightsmith import HubAccess, Recipe
+from weightsmith import recipe as names
+
+Command = Callable[..., Any]
+_CALIBRATION = "calibration_"
+
+
+def _together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    def apply(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return apply
+
+
+def _choice(flag: str, choices: Any, meaning: str) -> Callable[[Command], Command]:
+    return click.option(flag, metavar="NAME", help=f"{meaning}: {', '.join(get_args(choices))}.")
+
+
+def _calibration(flag: str, key: str, metavar: str, meaning: str) -> Callable[[Command], Command]:
+    return click.option(flag, _CALIBRATION + key, metavar=metavar, help=meaning)
+
+
+def _switch(flag: str, meaning: str) -> Callable[[Command], Command]:
+    return click.option(flag, is_flag=True, help=meaning)
+
+
+reporting = _together(
+    click.option("--json", "as_json", is_flag=True, help="Print one JSON object on stdout."),
+    click.option("--traceback", is_flag=True, expose_value=False, help="Show the traceback of an error."),
+)
+hub = _together(
+    click.option(
+        "--token", metavar="TOKEN", help="A Hub token. HF_TOKEN or 'hf auth login' keep it out of your history."
+    ),
+    click.option("--cache-dir", metavar="DIR", help="Where downloads are kept."),
+    _switch("--offline", "Use only what is already downloaded."),
+)
+revision = click.option("--revision", metavar="REV", help="A branch, tag or commit of a Hub model.")
+device = click.option("--device", metavar="NAME", help="Where to work: cpu, cuda:0. Default: the freest GPU.")
+destination = _together(
+    click.option("-o", "--output", metavar="DIR", help="The output folder. Default: a new one under this folder."),
+    _switch("--overwrite", "Replace the output folder, once the new one is complete."),
+)
+detach = _switch("--detach", "Start the job in the background, and print its id.")
+recipe = _together(
+    _choice("--format", names.FormatName, "How weights are stored (default fp8)"),
+    _choice("--runtime", names.RuntimeName, "What will serve it"),
+    _choice("--target", names.TargetName, "The file layout, if not the runtime's own"),
+    click.option("--gpu", metavar="NAME", help="The GPU that will serve it, such as H100 or sm89."),
+    click.option("--tp", metavar="N", help="Tensor parallel: split each layer over N GPUs."),
+    click.option("--pp", metavar="N", help="Pipeline parallel: deal the layers out to N stages."),
+    _choice("--dtype", names.DtypeName, "The type of what is not quantized"),
+    click.option("--group-size", metavar="N", help="Weights for each INT4 scale. Default: the largest that fits."),
+    _choice("--method", names.MethodName, "How to calibrate"),
+    click.option("--alpha", metavar="X", help="SmoothQuant's strength, from 0 to 1. Default: searched."),
+    _choice("--smoothquant-form", names.SmoothQuantForm, "What int8_sq's scales cover"),
+    _choice("--kv-cache", names.CacheFormatName, "Quantize the KV cache too"),
+    _choice("--lm-head", names.HeadFormatName, "Quantize the output head too"),
+    click.option("--exclude", metavar="PATTERN", multiple=True, help="Leave these linears unquantized. Repeatable."),
+    _switch("--parallel-embedding", "Rank files: split the embedding tables too."),
+    click.option("--embedding-sharding-dim", metavar="0|1", help="Rank files: split them by rows (0) or columns (1)."),
+    _switch("--share-embedding", "Rank files: store a tied head only as the embedding."),
+    _switch("--int8-embedding", "Rank files: with int8_wo, quantize the embedding too."),
+    click.option("--logits-dtype", metavar="NAME", help="Rank files: float32 (default) or float16."),
+    _choice("--weight-order", names.WeightOrder, "Rank files: the byte order of int8_wo and int4_wo"),
+    _calibration("--calib", "data", "DATA", "builtin (default), a file, a folder or a Hub dataset."),
+    _calibration("--calib-config", "config", "NAME", "The dataset's configuration."),
+    _calibration("--calib-split", "split", "NAME", "The dataset's split. Default: train."),
+    _calibration("--calib-column", "column", "NAME", "The column that holds the text."),
+    _calibration("--calib-revision", "revision", "REV", "A branch, tag or commit of a Hub dataset."),
+    _calibration("--calib-samples", "samples", "N", "How many samples. Default: 32."),
+    _calibration("--calib-length", "length", "N", "Tokens in each sample. Default: 512."),
+    _calibration("--calib-batch-size", "batch_size", "N", "Samples that run at once."),
+    _calibration("--seed", "seed", "N", "Picks the samples. Default: 0."),
+    revision,
+    click.option("--tokenizer", metavar="MODEL", help="Take the tokenizer from this folder or Hub id."),
+    device,
+    _switch("--no-verify", "Skip comparing the result with the source."),
+    click.option("--save-recipe", metavar="FILE", help="Also save these choices as a recipe."),
+)
+
+
+def take_access(options: dict[str, Any]) -> HubAccess:
+    return HubAccess(options.pop("token"), options.pop("cache_dir"), options.pop("offline"))
+
+
+def recipe_from(options: dict[str, Any]) -> Recipe:
+    given = {key: value for key, value in options.items() if value is not None}
+    calibration = {
+        key.removeprefix(_CALIBRATION): given.pop(key) for key in list(given) if key.startswith(_CALIBRATION)
+    }
+    verify = not given.pop("no_verify")
+    return Recipe.of(given | {"calibration": calibration, "verify": verify})

@@ -1,0 +1,90 @@
+"""Results go to stdout; progress, warnings and errors to stderr."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, TaskID, TextColumn
+from rich.progress import Progress as Bars
+from rich.text import Text
+
+from weightsmith import Event, Notice, Progress, Report
+from weightsmith.events import Ended, Listener, Stage
+
+from ..summaries import Rows, as_table, next_step, report_rows
+from ..tracker import Tracker
+
+_PLAIN_LINES_PER_STAGE = 10
+_errors = Console(stderr=True, highlight=False, soft_wrap=True)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def print_rows(rows: Rows) -> None:
+    console = Console()
+    if console.is_terminal:
+        console.print(as_table(rows))
+    else:  # a pipe has no width to wrap paths at
+        width = max(len(label) for label, _ in rows)
+        print("\n".join(f"{label:{width}}  {value}" for label, value in rows))
+
+
+def print_notice(notice: Notice) -> None:
+    _errors.print(Text.assemble(("warning: ", "yellow") if notice.warning else ("note: ", "dim"), notice.text))
+
+
+def print_error(message: str) -> None:
+    for line in message.splitlines():
+        _errors.print(Text.assemble(("error: ", "bold red"), line))
+
+
+def print_report(report: Report, *, as_json: bool = False) -> None:
+    if as_json:
+        print_json(report.model_dump())
+        return
+    print_rows(report_rows(report))
+    if report.command:
+        print(f"\n{next_step(report)}\n  {report.command}")
+
+
+def print_ending(ended: Ended, *, as_json: bool = False) -> int:
+    if ended.report:
+        print_report(Report.model_validate(ended.report), as_json=as_json)
+    elif ended.state == "failed":
+        print_error(ended.message)
+    else:
+        _errors.print(Text(ended.message))
+    return ended.exit_code
+
+
+@contextmanager
+def progress_display() -> Iterator[Listener]:
+    """Bars on a terminal, and a line now and then anywhere else."""
+    tracker = Tracker()
+    tasks: dict[Stage, TaskID] = {}
+    printed: set[tuple[Stage, int]] = set()
+    columns = (TextColumn("{task.description:8}"), BarColumn(28), TextColumn("{task.fields[status]}", markup=False))
+    bars = Bars(*columns, console=_errors, refresh_per_second=4, redirect_stdout=False)
+
+    def show(event: Event) -> None:
+        if isinstance(event, Notice):
+            print_notice(event)
+        if not isinstance(event, Progress):
+            return
+        state = tracker.add(event)
+        if _errors.is_terminal:
+            if event.stage not in tasks:
+                tasks[event.stage] = bars.add_task(state.title, total=1, status="")
+            bars.update(tasks[event.stage], completed=state.fraction, status=state.status)
+        elif (mark := (event.stage, int(state.fraction * _PLAIN_LINES_PER_STAGE))) not in printed:
+            printed.add(mark)
+            _errors.print(Text(f"{state.title:8} {state.fraction:4.0%}  {state.status}"))
+
+    if _errors.is_terminal:
+        with bars:
+            yield show
+    else:
+        yield show

@@ -1,0 +1,142 @@
+"""The Python API. torch is imported only by the calls that touch weights."""
+
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from .errors import Refused
+from .events import Listener, Progress, ignore
+from .files import absolute
+from .planning.output import default_output
+from .planning.plan import Plan, make_plan, plan_files
+from .planning.serving import serving_command
+from .recipe import Recipe
+from .recipe_file import RECIPE_FILE, load_recipe
+from .report import Report
+from .sources.access import DEFAULT_ACCESS, HubAccess
+from .sources.model import Model, open_model
+
+
+@dataclass(frozen=True)
+class Inspection:
+    model: str
+    revision: str | None
+    family: str
+    parameters: int  # tied weights count once
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    hidden_size: int
+    intermediate_size: int
+    vocabulary: int
+    positions: int
+    tied: bool
+    dtype: str
+    weight_bytes: int
+    download_bytes: int
+    has_weights: bool
+    has_tokenizer: bool
+    problems: list[str]
+
+    @classmethod
+    def of(cls, model: Model) -> "Inspection":
+        architecture = model.architecture
+        return cls(
+            model=model.repository.name,
+            revision=model.repository.commit,
+            family=model.family.name,
+            parameters=architecture.parameters,
+            layers=architecture.layers,
+            heads=architecture.heads,
+            kv_heads=architecture.kv_heads,
+            head_size=architecture.head_size,
+            hidden_size=architecture.hidden,
+            intermediate_size=architecture.inner,
+            vocabulary=architecture.vocabulary,
+            positions=architecture.positions,
+            tied=architecture.tied,
+            dtype=model.dtype,
+            weight_bytes=model.size,
+            download_bytes=model.download_size,
+            has_weights=bool(model.headers),
+            has_tokenizer=model.has_tokenizer,
+            problems=[str(problem) for problem in model.problems],
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def inspect(model: str | Path, *, revision: str | None = None, access: HubAccess = DEFAULT_ACCESS) -> Inspection:
+    """What a model is, from its config and tensor headers. No weights are downloaded."""
+    return Inspection.of(open_model(str(model), revision, access=access))
+
+
+def plan(recipe: Recipe, *, overwrite: bool = False, access: HubAccess = DEFAULT_ACCESS) -> Plan:
+    """What the recipe would write, and every reason that it would not work.
+
+    Raises `Refused` only if the model itself cannot be opened.
+    """
+    return make_plan(recipe, _open(recipe, access), overwrite=overwrite)
+
+
+def convert(
+    recipe: Recipe,
+    output: str | Path | None = None,
+    *,
+    overwrite: bool = False,
+    access: HubAccess = DEFAULT_ACCESS,
+    on_event: Listener = ignore,
+) -> Report:
+    """Convert in this process. The same call again resumes. Raises `Refused` before the work, `Failed` during it."""
+    started = time.monotonic()
+    on_event(Progress("prepare", 0, 1, "reading the model's headers"))
+    recipe = recipe.changed(output=str(output or recipe.output or default_output(recipe)))
+    planned = _workable(plan(recipe, overwrite=overwrite, access=access))
+    for notice in planned.notices:
+        on_event(notice)
+    on_event(Progress("prepare", 0, 1, "loading libraries and text"))
+    from .conversion.engine import carry_out
+
+    return carry_out(planned, access, on_event, overwrite=overwrite, started=started)
+
+
+def verify(
+    folder: str | Path,
+    text: str | Path | None = None,
+    *,
+    device: str | None = None,
+    access: HubAccess = DEFAULT_ACCESS,
+    on_event: Listener = ignore,
+) -> Report:
+    """Measure a finished output against its source again. The folder is not changed. Raises `Failed` if it is broken."""
+    folder = absolute(folder)
+    if not (folder / RECIPE_FILE).is_file():
+        raise Refused(f"{folder} has no {RECIPE_FILE}.", "Give a folder that weightsmith wrote.")
+    on_event(Progress("prepare", 0, 1, "loading libraries and text"))
+    recipe, report = load_recipe(folder).changed(device=device), Report.load(folder)
+    planned = _workable(plan_files(recipe, _open(recipe, access)))
+    from .conversion.engine import verify_folder
+
+    quality = verify_folder(planned, folder, absolute(text) if text else None, access, on_event)
+    command = serving_command(planned.runtime, recipe, str(folder))
+    return report.model_copy(update={"quality": quality, "output": str(folder), "command": command})
+
+
+def _open(recipe: Recipe, access: HubAccess) -> Model:
+    return open_model(recipe.model, recipe.revision, recipe.tokenizer, access)
+
+
+def _workable(planned: Plan) -> Plan:
+    if planned.problems:
+        raise Refused.because(planned.problems)
+    if not planned.model.headers:
+        name = planned.model.repository.name
+        if planned.model.repository.commit:
+            raise Refused(
+                f"No safetensors weights of {name} are at hand.", "If you are offline, go online for one run."
+            )
+        raise Refused(f"{name} has a config.json, but no safetensors weights.", "Give the folder with the whole model.")
+    return planned

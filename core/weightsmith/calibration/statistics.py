@@ -1,0 +1,52 @@
+"""What one pass over the samples measures about a linear's input, and about the KV cache."""
+
+import torch
+from torch import Tensor
+
+_SAMPLE_ROWS = 1024
+_GRAM_STRIP = 256
+
+
+class InputStatistics:
+    """`gram` is X^T X / tokens: the output error of any change D to the weights is trace(D gram D^T)."""
+
+    def __init__(self, width: int, device: torch.device, tokens: int, *, with_gram: bool) -> None:
+        self.peak = torch.zeros(width, device=device)  # of each channel
+        self._lower_gram = torch.zeros(width, width, device=device) if with_gram else None
+        self._rows: list[Tensor] = []
+        self._tokens = tokens
+
+    def add(self, inputs: Tensor, token_weights: Tensor | None = None) -> None:
+        rows = inputs.flatten(0, -2)
+        torch.maximum(self.peak, rows.abs().amax(0), out=self.peak)
+        if self._lower_gram is None:
+            return
+        if token_weights is not None:
+            rows = rows * token_weights.flatten()[:, None]
+        # An odd stride does not keep landing on the same positions of the windows.
+        self._rows.append(rows[:: self._tokens // _SAMPLE_ROWS | 1].clone())
+        for start in range(0, rows.shape[1], _GRAM_STRIP):  # the matrix is symmetric, so half of it is enough
+            stop = start + _GRAM_STRIP
+            self._lower_gram[start:stop, :stop].addmm_(rows[:, start:stop].T, rows[:, :stop], alpha=1 / self._tokens)
+
+    @property
+    def gram(self) -> Tensor:
+        assert self._lower_gram is not None
+        return self._lower_gram.tril() + self._lower_gram.tril(-1).T
+
+    @property
+    def sample(self) -> Tensor:
+        """About a thousand of the input's rows."""
+        return torch.cat(self._rows)
+
+
+class CacheStatistics:
+    def __init__(self, device: torch.device) -> None:
+        self.key_peak = torch.zeros((), device=device)
+        self.value_peaks = torch.zeros((), device=device)  # of each channel, since smoothing may rescale them
+
+    def __call__(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Both are [batch, KV heads, positions, head size]."""
+        self.key_peak = torch.maximum(self.key_peak, keys.abs().amax())
+        self.value_peaks = torch.maximum(self.value_peaks, values.abs().amax((0, 2)).flatten())
+        return keys, values

@@ -1,0 +1,1 @@
+"""Carrying out a plan: the layer loop, the resumable writer, verification and the report."""

@@ -1,0 +1,77 @@
+"""Where the conversion runs."""
+
+import os
+import resource
+import sys
+
+import torch
+
+from .. import hardware
+from ..errors import Problem, Refused
+from ..events import Listener, Notice
+
+
+def choose_device(asked: str | None, listen: Listener) -> torch.device:
+    """The card with the most free memory, unless told otherwise; the CPU where there is none."""
+    if asked == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        return _fall_back(asked, _why_no_cuda(), listen)
+    count = torch.cuda.device_count()
+    index = int(asked.partition(":")[2]) if asked and ":" in asked else _freest(count)
+    if index >= count:
+        raise Refused(f"There is no {asked}: torch sees {count} GPU(s).", f"Use cuda:0 to cuda:{count - 1}, or cpu.")
+    device = torch.device("cuda", index)
+    return _fall_back(asked, problem, listen) if (problem := _why_unusable(device)) else device
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+
+
+def peak_memory(device: torch.device) -> tuple[int, int | None]:
+    """The most that this process has held in RAM, and on the GPU."""
+    ram = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return ram, torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
+
+
+def _fall_back(asked: str | None, problem: Problem | None, listen: Listener) -> torch.device:
+    if asked:
+        raise Refused.because([problem or Problem("This machine has no NVIDIA GPU and driver.", "Use --device cpu.")])
+    if problem:
+        listen(Notice(f"Converting on the CPU, which is slower. {problem}", warning=True))
+    return torch.device("cpu")
+
+
+def _freest(count: int) -> int:
+    """Asks the driver, since asking CUDA would open a context on every card. Their orders differ, so match by UUID."""
+    free = {card.uuid.removeprefix("GPU-"): card.free for card in hardware.gpus()}
+    return max(range(count), key=lambda index: free.get(str(torch.cuda.get_device_properties(index).uuid), 0))
+
+
+def _why_no_cuda() -> Problem | None:
+    if not (cards := hardware.gpus()):
+        return None
+    seen = f"The driver sees {cards[0].name}, but"
+    if torch.version.cuda is None:
+        fix = "Install a CUDA build of torch, as https://pytorch.org/get-started/locally/ shows."
+        return Problem(f"{seen} torch {torch.__version__} was built without CUDA.", fix)
+    if not hardware.visible_gpus():
+        return Problem(f"{seen} CUDA_VISIBLE_DEVICES='{os.environ.get('CUDA_VISIBLE_DEVICES')}' hides it.", "Unset it.")
+    fix = (
+        "Compare with the CUDA version that nvidia-smi shows; update the driver, or install a torch built for that one."
+    )
+    return Problem(f"{seen} torch cannot start CUDA {torch.version.cuda} on it; the driver may be too old.", fix)
+
+
+def _why_unusable(device: torch.device) -> Problem | None:
+    try:
+        torch.ones(1, device=device).sum().item()
+    except RuntimeError as error:
+        if "no kernel image" in str(error):
+            cause = f"torch {torch.__version__} has no code for {torch.cuda.get_device_name(device)}."
+            return Problem(cause, "Install a build of torch that lists this GPU's generation.")
+        cause = f"torch cannot use {device}: {str(error).splitlines()[0]}."
+        return Problem(cause, "See with nvidia-smi what holds the card, or choose another with --device.")
+    return None

@@ -1,0 +1,44 @@
+"""The errors that weightsmith raises. Each says what happened and what to do about it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from difflib import get_close_matches
+
+
+@dataclass(frozen=True)
+class Problem:
+    cause: str
+    fix: str
+
+    def __str__(self) -> str:
+        return f"{self.cause} {self.fix}"
+
+
+class WeightsmithError(Exception):
+    def __init__(self, cause: str, fix: str, *more: Problem) -> None:
+        self.problems = (Problem(cause, fix), *more)
+        super().__init__("\n".join(map(str, self.problems)))
+
+
+class Refused(WeightsmithError):
+    """The job cannot work, and was stopped before any long work began."""
+
+    @classmethod
+    def because(cls, problems: Iterable[Problem]) -> "Refused":
+        first, *more = problems
+        return cls(first.cause, first.fix, *more)
+
+
+class Failed(WeightsmithError):
+    """The job went wrong while it ran."""
+
+
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The choice that `word` is most likely a misspelling of."""
+    return next(iter(get_close_matches(word, list(choices), n=1, cutoff=cutoff)), None)
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's exception says, short enough to quote in one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".:") if lines else type(error).__name__

@@ -1,0 +1,1 @@
+"""Number formats: what each is (`catalogue`, `scheme`), and their arithmetic (`rounding`, `packing`)."""

@@ -1,0 +1,127 @@
+"""Filling in what a recipe leaves open, and noticing what it sets to no effect."""
+
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from typing import Any
+
+from ..architecture import Architecture
+from ..errors import Problem, nearest
+from ..formats.catalogue import FORMATS, GROUP_SIZES, Format
+from ..hardware import capability_of
+from ..recipe import Recipe
+from ..targets import TARGETS
+from ..targets.layout import Request, Target
+from ..wording import listed
+from .runtimes import AMPERE_ORDER, RUNTIMES
+
+
+def formats_in(recipe: Recipe) -> list[Format]:
+    return [FORMATS[name] for name in (recipe.format, recipe.lm_head) if name]
+
+
+def needs_calibration(recipe: Recipe) -> bool:
+    return recipe.kv_cache is not None or any(format.methods for format in formats_in(recipe))
+
+
+def flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def idle_format_options(recipe: Recipe) -> Iterator[tuple[str, str]]:
+    """Each setting that has no effect on the chosen formats, with a warning that says so."""
+    formats = formats_in(recipe)
+    read = {option for format in formats for option in format.options}
+    idle = {option for format in FORMATS.values() for option in format.options} - read
+    if not any(recipe.method in format.methods for format in formats):
+        idle.add("method")
+    if not formats[0].scheme:
+        idle.add("exclude")
+    for key in sorted(filter(recipe.asked, idle)):
+        yield key, f"{flag(key)} has no effect on {recipe.format}."
+    if recipe.asked("calibration") and not needs_calibration(recipe):
+        yield "calibration", f"{recipe.format} needs no calibration, so --calib and its settings have no effect."
+
+
+def idle_target_options(recipe: Recipe, target: Target) -> Iterator[tuple[str, str]]:
+    idle = {option for other in TARGETS.values() for option in other.options} - set(target.options)
+    for key in sorted(filter(recipe.asked, idle)):
+        yield key, f"{flag(key)} has no effect on the {target.name} target."
+    if "embedding_sharding_dim" not in idle and recipe.embedding_sharding_dim and not recipe.parallel_embedding:
+        yield "embedding_sharding_dim", "--embedding-sharding-dim has no effect without --parallel-embedding."
+    for key, why in target.unread(recipe).items():
+        if recipe.asked(key):
+            yield key, f"{flag(key)} has no effect: {why}."
+
+
+def without(recipe: Recipe, idle: list[tuple[str, str]]) -> Recipe:
+    return recipe.model_copy(update={key: Recipe.model_fields[key].default for key, _ in idle})
+
+
+def with_defaults(request: Request, target: Target) -> Request:
+    recipe, unread = request.recipe, target.unread(request.recipe)
+    formats = formats_in(recipe)
+    chosen: dict[str, Any] = {}
+    if recipe.method is None and (choices := [format.methods for format in formats if format.methods]):
+        chosen["method"] = max(choices, key=len)[0]
+    if recipe.weight_order is None and "weight_order" in target.options and "weight_order" not in unread:
+        chosen["weight_order"] = "ampere" if capability_of(recipe.gpu) in AMPERE_ORDER else "portable"
+    if recipe.group_size is None and "group_size" not in unread and any("group_size" in f.options for f in formats):
+        chosen["group_size"] = next(iter(working_groups(request, target)), GROUP_SIZES[0])
+    return request.changed(**chosen)
+
+
+def working_groups(request: Request, target: Target) -> list[int]:
+    runtime = RUNTIMES[request.recipe.runtime] if request.recipe.runtime else None
+    supports = [runtime.formats.get(format.name) for format in formats_in(request.recipe)] if runtime else []
+    allowed = [size for size in GROUP_SIZES if all(size in s.groups for s in supports if s and s.groups)]
+    usual = len(target.problems(request.changed(group_size=GROUP_SIZES[0])))
+    trials = {size: request.changed(group_size=size) for size in allowed}
+    return [
+        size for size, trial in trials.items() if not target.misfits(trial) and len(target.problems(trial)) <= usual
+    ]
+
+
+def size_problems(asked: Request, target: Target) -> Iterator[Problem]:
+    """`asked` still has its group size open, if the user left it so."""
+    request = with_defaults(asked, target)
+    architecture, recipe = request.architecture, request.recipe
+    if recipe.pp > architecture.layers:
+        even = [pp for pp in range(1, architecture.layers + 1) if architecture.layers % pp == 0]
+        cause = f"PP {recipe.pp} is more stages than the model's {architecture.layers} layers."
+        yield Problem(cause, f"PP sizes that divide evenly: {listed(even, 'and')}.")
+    if not (misfits := target.misfits(request)):
+        return
+    divisors = [tp for tp in range(1, architecture.heads + 1) if architecture.heads % tp == 0]
+    sizes = [tp for tp in divisors if not target.misfits(with_defaults(asked.changed(tp=tp), target))]
+    groups = working_groups(request, target) if recipe.group_size else []
+    fixes = [f"TP sizes that work: {', '.join(map(str, sizes))}."] if sizes else []
+    fixes += [f"Group sizes that work: {', '.join(map(str, groups))}."] if groups else []
+    what = f"TP {recipe.tp}" if sizes and not groups else f"{recipe.format} at TP {recipe.tp}"
+    others = [other.name for other in TARGETS.values() if not other.misfits(with_defaults(asked, other))]
+    last_resort = f"Use --target {listed(others)}." if others else "Choose another --format."
+    yield Problem(f"{what} does not fit this model: {listed(misfits, 'and')}.", " ".join(fixes) or last_resort)
+
+
+def excluded_linears(
+    patterns: tuple[str, ...], architecture: Architecture
+) -> tuple[frozenset[str], list[Problem], list[str]]:
+    """The paths that the patterns pick, the problems with those that pick none, and warnings."""
+    layers = [architecture.layer_block(index) for index in range(architecture.layers if patterns else 0)]
+    paths = [block.path(module) for block in layers for module in block.linears]
+    picked: set[str] = set()
+    problems, warnings = [], []
+    for pattern in patterns:
+        # A pattern may name any run of whole parts: `down_proj`, `layers.0`, `*.mlp.*`.
+        matches = {path for path in paths if fnmatchcase(f".{path}.", f"*.{pattern.strip('.')}.*")}
+        picked |= matches
+        if not matches and fnmatchcase(architecture.head_block.module("head").path, pattern):
+            warnings.append(f"--exclude '{pattern}' has no effect: the head is quantized only by --lm-head.")
+        elif not matches:
+            example = nearest(pattern, paths, cutoff=0) or paths[0]
+            problems.append(Problem(f"--exclude '{pattern}' matches no linear.", f"They have names like {example}."))
+    fused = [{block.path(block.module(role)) for role in feed.linears} for block in layers for feed in block.feeds]
+    if companions := sorted({path for group in fused if group & picked for path in group} - picked):
+        warnings.append(f"Also left unquantized, since runtimes fuse them: {listed(companions, 'and', most=4)}.")
+    if picked and len(picked) + len(companions) == len(paths):
+        problems.append(Problem("--exclude leaves nothing to quantize.", "Narrow it, or use --format full_prec."))
+    return frozenset((*picked, *companions)), problems, warnings

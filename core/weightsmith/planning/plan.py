@@ -1,0 +1,175 @@
+"""The one plan that the wizard, `weightsmith plan` and the engine all use."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ..calibration.data import DEFAULT_LENGTH, DEFAULT_SAMPLES, NO_TOKENIZER, Data, find_data
+from ..calibration.documents import Tokens
+from ..errors import Problem, Refused
+from ..events import Notice
+from ..files import absolute, json_bytes
+from ..recipe import Recipe, RuntimeName
+from ..sources.model import Model
+from ..sources.repository import Folder
+from ..targets import TARGETS
+from ..targets.layout import Layout, Request
+from . import choices
+from .output import default_output, output_problems
+from .route import choose_route
+from .serving import serving_command
+
+
+@dataclass
+class Plan:
+    recipe: Recipe  # with every choice filled in
+    model: Model
+    runtime: RuntimeName | None = None
+    layout: Layout | None = None  # None where the options admit no layout
+    data: Data | None = None  # None where nothing is calibrated
+    problems: list[Problem] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    @property
+    def notices(self) -> list[Notice]:
+        return [*map(Notice, self.notes), *(Notice(text, warning=True) for text in self.warnings)]
+
+    @property
+    def output(self) -> Path:
+        return absolute(self.recipe.output) if self.recipe.output else default_output(self.recipe)
+
+    @property
+    def command(self) -> str | None:
+        return serving_command(self.runtime, self.recipe, str(self.output))
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(file.size for file in self.layout.files.values()) if self.layout else 0
+
+    @cached_property
+    def files(self) -> dict[str, int]:
+        """The exact size of every file but the recipe and the report."""
+        if self.layout is None:
+            return {}
+        weights = {name: file.size for name, file in self.layout.files.items()}
+        documents = {name: len(json_bytes(content)) for name, content in self.layout.documents.items()}
+        return weights | documents | {name: origin.files[name] for name, origin in self.model.side_files.items()}
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "ok": self.ok,
+            "problems": [str(problem) for problem in self.problems],
+            "warnings": self.warnings,
+            "notes": self.notes,
+            "files": self.files,
+            "runtime": self.runtime,
+            "target": self.recipe.target,
+            "download_bytes": self.model.download_size,
+            "command": self.command if self.ok else None,
+            "recipe": self.recipe.model_dump(mode="json"),
+        }
+
+
+def make_plan(recipe: Recipe, model: Model, *, overwrite: bool = False) -> Plan:
+    plan = plan_files(recipe, model)
+    if choices.needs_calibration(plan.recipe):
+        plan.problems += _settle_calibration(plan)
+    if not model.headers:
+        plan.warnings.append("There are no weights here, so the plan assumes the tensors that config.json describes.")
+    if recipe.verify and not model.has_tokenizer:
+        plan.warnings.append("The model has no tokenizer, so the result will not be verified.")
+    if recipe.output:
+        plan.problems += output_problems(plan.output, plan.recipe, model, sum(plan.files.values()), overwrite=overwrite)
+    return plan
+
+
+def plan_files(recipe: Recipe, model: Model) -> Plan:
+    """The part of the plan that holds on any machine and at any time, which is all that reading the files needs."""
+    plan = Plan(recipe, model, problems=list(model.problems))
+    idle = list(choices.idle_format_options(recipe))
+    recipe = _pinned(choices.without(recipe, idle), plan)
+
+    route = choose_route(recipe, model)
+    target, plan.runtime = TARGETS[route.target], route.runtime
+    idle += choices.idle_target_options(recipe, target)
+    # A target named alone stays alone, so that the saved recipe is again warned about rather than refused.
+    runtime = route.runtime if recipe.runtime or not recipe.target else None
+    recipe = choices.without(recipe, idle).model_copy(update={"runtime": runtime, "target": target.name})
+
+    excluded, problems, warnings = choices.excluded_linears(recipe.exclude, model.architecture)
+    asked = Request(model.architecture, model.runnable_config, recipe, model.stores_head, excluded)
+    request = choices.with_defaults(asked, target)
+    plan.recipe = request.recipe
+    plan.notes += route.notes
+    plan.warnings += [*(warning for _, warning in idle), *route.warnings, *warnings]
+    problems += choices.size_problems(asked, target)
+    # A runtime that cannot load the format has said all there is to say about the target.
+    problems += route.problems or target.problems(request)
+    plan.problems += problems
+    if not problems:
+        plan.layout = target.lay_out(request)
+        plan.notes += [*plan.layout.notes, *_choice_notes(asked.recipe, plan.recipe)]
+        plan.warnings += [*plan.layout.warnings, *_padding_warnings(plan.layout, model)]
+    return plan
+
+
+def _pinned(recipe: Recipe, plan: Plan) -> Recipe:
+    """Name the inputs so that they mean the same from any folder and on any day."""
+    model = plan.model
+    repository = model.repository
+    if recipe.revision and not repository.commit:
+        plan.warnings.append("--revision has no effect on a folder.")
+    if repository.commit and isinstance(repository, Folder):
+        plan.notes.append(f"Using the cached copy of {repository.name}, without asking the Hub.")
+    if recipe.dtype is None and model.dtype == "float32":
+        plan.notes.append("The float32 weights are cast to float16; --dtype float32 keeps them.")
+    pins = {
+        "model": repository.name,
+        "revision": repository.commit,
+        "tokenizer": recipe.tokenizer and model.tokenizer_repository.name,
+        "output": recipe.output and str(absolute(recipe.output)),
+        "dtype": recipe.dtype or ("float16" if model.dtype == "float32" else model.dtype),
+    }
+    return recipe.model_copy(update=pins)
+
+
+def _choice_notes(asked: Recipe, chosen: Recipe) -> Iterator[str]:
+    if asked.group_size != chosen.group_size:
+        yield f"Using groups of {chosen.group_size}, the largest that fit this model and runtime."
+
+
+def _padding_warnings(layout: Layout, model: Model) -> Iterator[str]:
+    inner = model.architecture.inner
+    spans = {span for module in layout.blocks[1].block.modules for span in module.rows if span.kind == "inner"}
+    for padded in (span.size for span in spans if span.size != inner):
+        yield f"The intermediate size is padded with zeros from {inner} to {padded}, so that it divides; results are the same."
+
+
+def _settle_calibration(plan: Plan) -> Iterator[Problem]:
+    settings, positions = plan.recipe.calibration, plan.model.architecture.positions
+    if settings.length and settings.length > positions:
+        cause = f"Samples of {settings.length} tokens are longer than the model's {positions} positions."
+        yield Problem(cause, f"Use --calib-length {positions} or less.")
+    sizes = {
+        "samples": settings.samples or DEFAULT_SAMPLES,
+        "length": settings.length or min(DEFAULT_LENGTH, positions),
+    }
+    try:
+        plan.data = data = find_data(settings.model_copy(update=sizes))
+        first = next(data.plain_documents(), None) if data.kind in ("builtin", "file") else Tokens([])
+    except Refused as error:
+        yield from error.problems
+        return
+    plan.recipe = plan.recipe.model_copy(update={"calibration": data.settings})
+    plan.warnings += [f"--calib-{name} has no effect on {data.settings.data}." for name in data.unused_settings]
+    if first is None:
+        yield Problem(f"{data.settings.data} holds no text to use.", "Give data with at least a few sentences.")
+    elif not isinstance(first, Tokens) and not plan.model.has_tokenizer and plan.model.headers:
+        yield Problem(*NO_TOKENIZER)

@@ -1,0 +1,160 @@
+"""Which runtime loads which format, in which target, on which GPU.
+
+From each runtime's documents and source as of December 2026 (TensorRT-LLM 1.2 and later commits, vLLM 0.35,
+SGLang 1.0, Edge-LLM 0.11, transformers 5.23). Of these only transformers and Edge-LLM's exporter were run.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from ..recipe import CacheFormatName, DtypeName, FormatName, RuntimeName, TargetName
+
+GENERATIONS = {
+    "Turing": (75,),
+    "Ampere": (80, 86, 87),
+    "Ada": (89,),
+    "Hopper": (90,),
+    "Blackwell 10": (100, 103),
+    "Thor": (110,),
+    "Blackwell 12": (120, 121),
+}
+Verdict = Literal["yes", "no", "weights only", "unknown"]
+_VERDICTS: dict[str, Verdict] = {"Y": "yes", "N": "no", "W": "weights only", "?": "unknown"}
+
+
+class Support(NamedTuple):
+    targets: tuple[TargetName, ...]  # the preferred first
+    gpus: str = "YYYYYYY"  # a letter of _VERDICTS for each of GENERATIONS; capability is not a ladder
+    groups: tuple[int, ...] = ()  # the group sizes that its kernels take; none means any
+    dtype: DtypeName | None = None  # the only one that it takes
+
+    def on(self, capability: int) -> Verdict:
+        letters = dict(zip(GENERATIONS.values(), self.gpus, strict=True))
+        return _VERDICTS[next((letter for known, letter in letters.items() if capability in known), "?")]
+
+
+@dataclass(frozen=True)
+class Runtime:
+    name: RuntimeName
+    title: str
+    explanation: str
+    formats: Mapping[FormatName, Support]
+    caches: Mapping[CacheFormatName, Support]
+    splits: bool = True  # serves one model on several GPUs
+    loads_quantized_conv1d: bool = True
+    cache_alone: tuple[TargetName, ...] = ("modelopt", "compressed-tensors", "trtllm-ranks")
+
+
+_MO: tuple[TargetName, ...] = ("modelopt",)
+_CT: tuple[TargetName, ...] = ("compressed-tensors",)
+_RANKS: tuple[TargetName, ...] = ("trtllm-ranks",)
+_MARLIN_GROUPS, _TRT_GROUPS = (128, 64, 32), (128, 64)
+
+_RUNTIMES = (
+    Runtime(
+        "trtllm",
+        "TensorRT-LLM",
+        "NVIDIA's server, with its PyTorch backend (trtllm-serve). It splits the model as it loads it.",
+        {
+            "full_prec": Support(_MO + _CT, "?YYYY?Y"),
+            "fp8": Support(_MO, "NNYYY?Y"),
+            "fp8_dynamic": Support(_MO + _CT, "NNNYN?N"),
+            "mxfp8": Support(_MO, "NNNN???"),
+            "nvfp4": Support(_MO + _CT, "NNNNY?Y"),
+            "int8_wo": Support(_MO, "N??????"),
+            "int4_wo": Support(_MO, "NYYYY?N", _TRT_GROUPS),
+            "int4_awq": Support(_MO, "NYYYY?N", _TRT_GROUPS),
+            "w4a8_awq": Support(_MO, "NNYYY?N", _TRT_GROUPS),
+        },
+        {"fp8": Support(_MO, "NYYYY?Y")},
+    ),
+    Runtime(
+        "vllm",
+        "vLLM",
+        "A widely used server with the most architectures. It splits the model as it loads it.",
+        {
+            "full_prec": Support(_MO + _CT),
+            "fp8": Support(_MO + _CT, "?WYYY?Y"),
+            "fp8_dynamic": Support(_MO + _CT, "?WYYY?Y"),
+            "mxfp8": Support(_MO + _CT, "????Y??", dtype="bfloat16"),
+            "nvfp4": Support(_MO + _CT, "?WWWY?Y"),
+            "int8_wo": Support(_CT, "YYYYY?Y"),
+            "int4_wo": Support(_CT, "YYYYY?Y", _MARLIN_GROUPS),
+            "int8_sq": Support(_CT, "YYYYN?N"),
+            "int4_awq": Support(_CT, "YYYYY?Y", _MARLIN_GROUPS),
+            "w4a8_awq": Support(_CT, "NNNYN??", (128,)),
+        },
+        {"fp8": Support(_MO + _CT)},
+        cache_alone=_CT,
+    ),
+    Runtime(
+        "trtllm-engine",
+        "TensorRT-LLM engine",
+        "An engine compiled by trtllm-build (up to release 1.2), from one file for each GPU.",
+        {
+            "full_prec": Support(_RANKS, "?YYYY?Y"),
+            "fp8": Support(_RANKS, "NNYYY?Y"),
+            "fp8_dynamic": Support(_RANKS, "NN?YN?N"),
+            "nvfp4": Support(_RANKS, "NNNNY?Y"),
+            "int8_wo": Support(_RANKS, "?YYY???"),
+            "int4_wo": Support(_RANKS, "?YYY???"),
+            "int8_sq": Support(_RANKS, "?YYY???"),
+            "int4_awq": Support(_RANKS, "NYYY??N"),
+            "w4a8_awq": Support(_RANKS, "NNYY??N"),
+        },
+        {"fp8": Support(_RANKS, "N?YYY?Y"), "int8": Support(_RANKS, "?YYY???")},
+    ),
+    Runtime(
+        "sglang",
+        "SGLang",
+        "A server that shares cached prefixes between requests. It splits the model as it loads it.",
+        {
+            "full_prec": Support(_MO + _CT),
+            "fp8": Support(_MO + _CT, "NNNYY?Y"),
+            "fp8_dynamic": Support(_CT, "???????"),
+            "mxfp8": Support(_MO, "???????"),
+            "nvfp4": Support(_MO + _CT, "NWWWY?Y"),
+            "int8_wo": Support(_CT, "???????"),
+            "int4_wo": Support(_CT, "???????", _MARLIN_GROUPS),
+            "int8_sq": Support(_CT, "???????"),
+            "int4_awq": Support(_CT, "???????", _MARLIN_GROUPS),
+        },
+        {"fp8": Support(_MO + _CT)},
+        cache_alone=_CT,
+    ),
+    Runtime(
+        "edge-llm",
+        "TensorRT Edge-LLM",
+        "NVIDIA's runtime for Jetson, DRIVE and DGX Spark, on one GPU.",
+        {
+            "full_prec": Support(_MO),
+            "fp8": Support(_MO, "NN???YY"),
+            "mxfp8": Support(_MO, "NN???YY"),
+            "nvfp4": Support(_MO, "NN???YY"),
+            "int4_wo": Support(_MO, "?Y???YY"),
+            "int8_sq": Support(_MO, "?Y???YY"),
+            "int4_awq": Support(_MO, "?Y???YY"),
+        },
+        {"fp8": Support(_MO, "NN???YY")},
+        splits=False,
+    ),
+    Runtime(
+        "transformers",
+        "transformers",
+        "Hugging Face's library, on one device: for trying a checkpoint out, more than for serving it.",
+        {
+            "full_prec": Support(_CT + _MO),
+            **dict.fromkeys(("fp8", "fp8_dynamic", "mxfp8", "nvfp4", "int8_wo", "int8_sq"), Support(_CT)),
+            **dict.fromkeys(("int4_wo", "int4_awq", "w4a8_awq"), Support(_CT)),
+        },
+        {"fp8": Support(_CT)},
+        splits=False,
+        loads_quantized_conv1d=False,
+        cache_alone=_CT,
+    ),
+)
+RUNTIMES: dict[RuntimeName, Runtime] = {runtime.name: runtime for runtime in _RUNTIMES}
+DEFAULT_RUNTIMES: tuple[RuntimeName, ...] = ("trtllm", "vllm", "trtllm-engine")
+# The capabilities whose weight-only byte order is the same in every TensorRT-LLM release that was run.
+AMPERE_ORDER = range(75, 90)

@@ -1,0 +1,34 @@
+"""The command that serves or builds a finished checkpoint."""
+
+import shlex
+
+from ..recipe import Recipe, RuntimeName
+
+_LOAD_IN_TRANSFORMERS = (
+    "import sys, transformers; print(transformers.pipeline('text-generation', sys.argv[1])('Once upon a time'))"
+)
+
+
+def serving_command(runtime: RuntimeName | None, recipe: Recipe, folder: str) -> str | None:
+    def sizes(tp_flag: str, pp_flag: str) -> list[str]:
+        return [word for flag, n in ((tp_flag, recipe.tp), (pp_flag, recipe.pp)) if n > 1 for word in (flag, str(n))]
+
+    cache = ["--kv-cache-dtype", "fp8_e4m3"] if recipe.kv_cache else []
+    commands: dict[RuntimeName | None, list[str]] = {
+        "trtllm": ["trtllm-serve", folder, *sizes("--tp_size", "--pp_size")],
+        "trtllm-engine": ["trtllm-build", "--checkpoint_dir", folder, "--output_dir", f"{folder}-engine"],
+        "vllm": ["vllm", "serve", folder, *sizes("--tensor-parallel-size", "--pipeline-parallel-size"), *cache],
+        "sglang": [
+            "python",
+            "-m",
+            "sglang.launch_server",
+            "--model-path",
+            folder,
+            *sizes("--tp-size", "--pp-size"),
+            *cache,
+        ],
+        "edge-llm": ["tensorrt-edgellm-export", folder, f"{folder}-onnx"],
+    }
+    if runtime == "transformers":
+        return f'python -c "{_LOAD_IN_TRANSFORMERS}" {shlex.quote(folder)}'
+    return shlex.join(commands[runtime]) if runtime else None

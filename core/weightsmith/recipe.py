@@ -1,0 +1,142 @@
+"""A recipe: every choice that a conversion needs, and nothing that is a secret or a fact about one machine's cache."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
+
+from .errors import Problem, Refused, nearest
+from .wording import listed
+
+RECIPE_VERSION = 1
+
+FormatName = Literal[
+    "full_prec", "fp8", "fp8_dynamic", "mxfp8", "nvfp4", "int8_wo", "int4_wo", "int8_sq", "int4_awq", "w4a8_awq"
+]
+HeadFormatName = Literal["fp8", "nvfp4", "mxfp8", "int4_awq"]
+RuntimeName = Literal["trtllm", "vllm", "trtllm-engine", "sglang", "edge-llm", "transformers"]
+TargetName = Literal["modelopt", "compressed-tensors", "trtllm-ranks"]
+DtypeName = Literal["float16", "bfloat16", "float32"]
+MethodName = Literal["gram", "modelopt"]
+CacheFormatName = Literal["fp8", "int8"]
+SmoothQuantForm = Literal["modelopt", "per_tensor", "per_channel", "per_tensor_per_token", "per_channel_per_token"]
+WeightOrder = Literal["portable", "ampere", "hopper", "plain"]
+
+
+def _one_of(names: Any) -> BeforeValidator:
+    """Take a choice in any letter case, with `-` or `_`."""
+    by_spelling = {name.replace("-", "_"): name for name in get_args(names)}
+
+    def choose(value: object) -> object:
+        spelling = str(value).strip().lower().replace("-", "_")
+        if spelling in by_spelling:
+            return by_spelling[spelling]
+        if spelling == "none":
+            return None
+        close = nearest(spelling, by_spelling)
+        hint = f"Did you mean {by_spelling[close]}? " if close else ""
+        raise ValueError(f"{hint}Use {listed(by_spelling.values())}")
+
+    return BeforeValidator(choose)
+
+
+def _device(name: str) -> str:
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", name.lower()):
+        raise ValueError("Use cpu, cuda, or a card such as cuda:0")
+    return name.lower()
+
+
+def _version(version: int) -> int:
+    if version != RECIPE_VERSION:
+        raise ValueError(f"This weightsmith reads version {RECIPE_VERSION}; upgrade it to read a newer recipe")
+    return version
+
+
+Text = Annotated[str, Field(min_length=1)]
+
+
+class _Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    def asked(self, name: str) -> bool:
+        """Whether a setting differs from its default."""
+        return bool(getattr(self, name) != type(self).model_fields[name].default)
+
+
+class Calibration(_Settings):
+    data: Text = "builtin"
+    config: Text | None = None
+    split: Text | None = None
+    column: Text | None = None
+    revision: Text | None = None
+    samples: PositiveInt | None = None
+    length: Annotated[int, Field(ge=2)] | None = None
+    batch_size: PositiveInt | None = None
+    seed: Annotated[int, Field(ge=0)] = 0
+    sha256: Text | None = None  # of the tokens that an earlier run calibrated on
+
+
+class Recipe(_Settings):
+    """What is left as None is chosen by the plan, which returns the recipe with its choices filled in."""
+
+    version: Annotated[int, AfterValidator(_version)] = RECIPE_VERSION
+    model: Text
+    revision: Text | None = None
+    tokenizer: Text | None = None
+    output: Text | None = None
+
+    runtime: Annotated[RuntimeName | None, _one_of(RuntimeName)] = None
+    target: Annotated[TargetName | None, _one_of(TargetName)] = None
+    gpu: Text | None = None
+    tp: PositiveInt = 1
+    pp: PositiveInt = 1
+
+    format: Annotated[FormatName, _one_of(FormatName)] = "fp8"
+    dtype: Annotated[DtypeName | None, _one_of(DtypeName)] = None
+    group_size: PositiveInt | None = None
+    method: Annotated[MethodName | None, _one_of(MethodName)] = None
+    alpha: Annotated[float, Field(ge=0, le=1)] | None = None
+    smoothquant_form: Annotated[SmoothQuantForm | None, _one_of(SmoothQuantForm)] = None
+    kv_cache: Annotated[CacheFormatName | None, _one_of(CacheFormatName)] = None
+    lm_head: Annotated[HeadFormatName | None, _one_of(HeadFormatName)] = None
+    exclude: Annotated[tuple[Text, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v)] = ()
+
+    parallel_embedding: bool = False
+    embedding_sharding_dim: Annotated[int, Field(ge=0, le=1)] = 0
+    share_embedding: bool = False
+    int8_embedding: bool = False
+    logits_dtype: Annotated[Literal["float16", "float32"] | None, _one_of(Literal["float16", "float32"])] = None
+    weight_order: Annotated[WeightOrder | None, _one_of(WeightOrder)] = None
+
+    calibration: Calibration = Calibration()
+    device: Annotated[str, AfterValidator(_device)] | None = None
+    verify: bool = True
+    made_with: dict[str, str] = {}  # package versions of the run that saved this recipe
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any], places: Mapping[tuple[str, ...], str] | None = None) -> Self:
+        """Build a recipe from what a person typed. `places` says where each key stood, for the messages."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise Refused.because(_explain(detail, places or {}) for detail in error.errors()) from None
+
+    def changed(self, **values: Any) -> Self:
+        return self.of(self.model_dump() | values)
+
+
+def _explain(detail: Mapping[str, Any], places: Mapping[tuple[str, ...], str]) -> Problem:
+    keys = tuple(key for key in detail["loc"] if isinstance(key, str))
+    name, place = ".".join(keys), places.get(keys, places.get((), ""))
+    start = f"{place}: " if place else ""
+    if detail["type"] == "missing":
+        return Problem(f"{start}'{name}' is missing.", "Add it: a Hub id or a folder.")
+    if detail["type"] == "extra_forbidden":
+        known = {key: f"calibration.{key}" for key in Calibration.model_fields}
+        if len(keys) == 1:
+            known |= {key: key for key in Recipe.model_fields}
+        close = nearest(keys[-1], known, cutoff=0.5)
+        fix = f"Did you mean '{known[close]}'?" if close else f"The keys are {listed(known, 'and', most=40)}."
+        return Problem(f"{start}unknown key '{name}'.", fix)
+    return Problem(f"{start}{name} cannot be {detail['input']!r}.", detail["msg"].removeprefix("Value error, ") + ".")

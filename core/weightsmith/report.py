@@ -1,0 +1,63 @@
+"""What a finished job says about itself, saved beside the checkpoint."""
+
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from .errors import Refused
+from .files import json_bytes, read_json_object, write_atomically
+
+REPORT_FILE = "weightsmith-report.json"
+BROKEN_KL = 2.0
+
+
+class Quality(BaseModel):
+    """The written files against the source, on the same tokens."""
+
+    kl: float  # mean per token, in nats, from the source's distribution
+    perplexity: float
+    source_perplexity: float
+    top1: float  # the share of tokens at which both predict the same next token
+    tokens: int
+    text: str
+
+
+class Report(BaseModel):
+    version: int = 1
+    model: str
+    revision: str | None
+    family: str
+    output: str
+    format: str
+    method: str | None
+    dtype: str
+    target: str
+    runtime: str | None
+    tp: int
+    pp: int
+    files: dict[str, int]
+    source_bytes: int
+    weight_bytes: int
+    parameters: int
+    quantized_parameters: int
+    dropped: dict[str, str]  # source tensors that were left out, and why
+    calibration_tokens: int
+    device: str
+    seconds: float
+    peak_ram_bytes: int
+    peak_gpu_bytes: int | None
+    quality: Quality | None
+    command: str | None
+    warnings: list[str]
+    notes: list[str]
+
+    def save(self, folder: Path) -> None:
+        write_atomically(folder / REPORT_FILE, json_bytes(self.model_dump()))
+
+    @classmethod
+    def load(cls, folder: Path) -> "Report":
+        try:
+            return cls.model_validate(read_json_object(folder / REPORT_FILE))
+        except ValidationError as error:
+            cause = f"{folder / REPORT_FILE} is not a report that this weightsmith reads."
+            raise Refused(cause, "Upgrade weightsmith, or convert the model again.") from error

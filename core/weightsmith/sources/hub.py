@@ -1,0 +1,79 @@
+"""A model on the Hugging Face Hub, pinned to one commit. Only the files that are asked for are downloaded."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi, RepoFile, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.utils.tqdm import tqdm
+
+from .access import HubAccess, Unreachable, explained
+from .repository import Folder, Repository, TensorHeader, read_headers
+
+
+class HubRepository:
+    def __init__(self, name: str, revision: str | None, access: HubAccess) -> None:
+        self.name, self._access, self._api = name, access, HfApi(token=access.token)
+        with explained(name, revision):
+            commit = self._api.resolve_revision(name, revision=revision, cache_dir=access.cache_dir).resolved
+            self.commit: str | None = commit
+            entries = self._api.list_repo_tree(name, revision=commit)
+            self.files = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+
+    def local_path(self, file: str) -> Path | None:
+        return _cached(self.name, file, self.commit, self._access)
+
+    def fetch(self, file: str, on_bytes: Callable[[int], None] | None = None) -> Path:
+        with explained(self.name, self.commit):
+            path = hf_hub_download(
+                self.name,
+                file,
+                revision=self.commit,
+                cache_dir=self._access.cache_dir,
+                token=self._access.token,
+                tqdm_class=_silent_bar(on_bytes),
+            )
+        return Path(path)
+
+    def headers(self, file: str) -> dict[str, TensorHeader]:
+        if path := self.local_path(file):
+            return read_headers(path)
+        with explained(self.name, self.commit):
+            tensors = self._api.parse_safetensors_file_metadata(self.name, file, revision=self.commit).tensors
+        return {name: TensorHeader(file, tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors.items()}
+
+
+def open_on_hub(name: str, revision: str | None, access: HubAccess) -> Repository:
+    """The Hub's copy; or the cached one, when offline or when the Hub does not answer."""
+    try:
+        if access.is_offline:
+            fix = "Go online for one run (no --offline, no HF_HUB_OFFLINE), or give a folder."
+            raise Unreachable(f"{name} is not in the cache, and offline mode is on.", fix)
+        return HubRepository(name, revision, access)
+    except Unreachable:
+        with explained(name, revision):
+            cached = [_cached(name, file, revision, access) for file in ("config.json", "tokenizer_config.json")]
+        if path := next(filter(None, cached), None):
+            return Folder(path.parent, name, commit=path.parent.name)
+        raise
+
+
+def _cached(name: str, file: str, revision: str | None, access: HubAccess) -> Path | None:
+    path = try_to_load_from_cache(name, file, cache_dir=access.cache_dir, revision=revision)
+    return Path(path) if isinstance(path, str) else None
+
+
+def _silent_bar(on_bytes: Callable[[int], None] | None) -> Any:
+    """The Hub's client reports progress only through a tqdm class."""
+
+    class Bar(tqdm):
+        def __init__(self, *arguments: Any, **settings: Any) -> None:
+            super().__init__(*arguments, **settings | {"disable": True})
+            self.received = settings.get("initial") or 0
+
+        def update(self, n: float | None = 1) -> None:
+            self.received += n or 0
+            if on_bytes:
+                on_bytes(int(self.received))
+
+    return Bar

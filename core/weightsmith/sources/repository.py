@@ -1,0 +1,62 @@
+"""A set of named files, and the plainest one: a folder."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from safetensors import SafetensorError, safe_open
+
+from ..errors import Refused, first_line
+from ..files import unreadable
+
+
+@dataclass(frozen=True)
+class TensorHeader:
+    file: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class Repository(Protocol):
+    name: str
+    commit: str | None
+    files: dict[str, int]  # sizes in bytes
+
+    def local_path(self, file: str) -> Path | None:
+        """Where the file is, if it is on this machine already."""
+
+    def fetch(self, file: str, on_bytes: Callable[[int], None] | None = None) -> Path: ...
+
+    def headers(self, file: str) -> dict[str, TensorHeader]:
+        """The tensors of a safetensors file, without reading their data."""
+
+
+def read_headers(path: Path) -> dict[str, TensorHeader]:
+    try:
+        with safe_open(path, framework="numpy", backend="pread") as file:
+            views = {name: file.get_slice(name) for name in file.offset_keys()}
+            return {name: TensorHeader(path.name, v.get_dtype(), tuple(v.get_shape())) for name, v in views.items()}
+    except (SafetensorError, OSError) as error:
+        raise Refused(
+            f"{path} is not a whole safetensors file ({first_line(error)}).",
+            "Download or copy it again; in a git clone, run 'git lfs pull'.",
+        ) from error
+
+
+class Folder:
+    def __init__(self, path: Path, name: str | None = None, commit: str | None = None) -> None:
+        self.path, self.name, self.commit = path, name or str(path), commit
+        try:
+            self.files = {file.name: file.stat().st_size for file in sorted(path.iterdir()) if file.is_file()}
+        except OSError as error:
+            raise unreadable(path, error) from error
+
+    def local_path(self, file: str) -> Path:
+        return self.path / file
+
+    def fetch(self, file: str, on_bytes: Callable[[int], None] | None = None) -> Path:
+        return self.path / file
+
+    def headers(self, file: str) -> dict[str, TensorHeader]:
+        return read_headers(self.path / file)

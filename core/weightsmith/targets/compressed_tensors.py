@@ -1,0 +1,110 @@
+"""The compressed-tensors layout, which vLLM, SGLang and transformers read."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from ..architecture import Block
+from ..formats.catalogue import CACHE_FORMATS, FORMATS, smoothquant_scheme
+from ..formats.scheme import BITS, Numbers, Scheme
+from ..recipe import FormatName
+from .hugging_face import UNASSIGNED, HuggingFaceLayout, Linears, cache_problems, misfits
+from .layout import CACHE_PIECE, Dialect, Entry, Field, Request, Target
+
+_FP8_CODES = Field("weight", "weight", "F8_E4M3")
+_SCALE = Field("weight_scale", "scale")
+_INPUT_SCALE = Field("input_scale", "input_scale", "F32", "one")
+_TENSOR_SCALE = Field("weight_scale", "scale", "F32", "one")
+_PACKED_FIELDS = (Field("weight_packed", "weight", "I32", "words"), _SCALE, Field("weight_shape", "dimensions", "I64"))
+_FP4_FIELDS = (
+    Field("weight_packed", "weight", "U8", "fp4_pairs"),
+    replace(_SCALE, dtype="F8_E4M3"),
+    Field("weight_global_scale", "global_scale", "F32", "one", reciprocal=True),
+    Field("input_global_scale", "input_scale", "F32", "one", reciprocal=True),
+)
+_SCALE_DTYPES = {"e4m3": "torch.float8_e4m3fn", "e8m0": "torch.uint8"}
+
+
+def _dialect(name: FormatName, request: Request) -> Dialect:
+    scheme, form = FORMATS[name].with_group(request.recipe.group_size), request.recipe.smoothquant_form
+
+    def with_model_scales(scheme: Scheme) -> Scheme:
+        return replace(scheme, weights=replace(scheme.weights, scale_type=request.dtype))
+
+    match name:
+        case "fp8":
+            return Dialect("float-quantized", scheme, (_FP8_CODES, _TENSOR_SCALE, _INPUT_SCALE))
+        case "fp8_dynamic":
+            return Dialect("float-quantized", with_model_scales(scheme), (_FP8_CODES, _SCALE))
+        case "mxfp8":
+            return Dialect("mxfp8-quantized", scheme, (_FP8_CODES, replace(_SCALE, dtype="U8")))
+        case "nvfp4":
+            return Dialect("nvfp4-pack-quantized", scheme, _FP4_FIELDS)
+        case "int8_sq":
+            scheme = with_model_scales(smoothquant_scheme(form or "per_channel_per_token"))
+            scale = replace(_SCALE, form="one") if scheme.weights.per_tensor else _SCALE
+            fields = (Field("weight", "weight", "I8"), scale, *(_INPUT_SCALE,) * scheme.static_inputs)
+            return Dialect("int-quantized", scheme, fields)
+        case "w4a8_awq":  # this layout's W4A8 scales each token as it is served
+            scheme = replace(scheme, inputs=Numbers("fp8"), through_fp8=False)
+    return Dialect("pack-quantized", with_model_scales(scheme), _PACKED_FIELDS)
+
+
+def _cache_entries(request: Request, block: Block) -> Iterator[Entry]:
+    fields = (Field("k_scale", "key_scale", "F32", "one"), Field("v_scale", "value_scale", "F32", "one"))
+    yield Entry(UNASSIGNED, block.prefix + request.architecture.attention_path, (CACHE_PIECE,), fields)
+
+
+def _arguments(numbers: Numbers, *, is_input: bool) -> dict[str, Any]:
+    """The fewest keys that say it, so that older readers accept them."""
+    keys: dict[str, Any] = {
+        "num_bits": BITS[numbers.element],
+        "type": "float" if numbers.element.startswith("fp") else "int",
+        "symmetric": True,
+        "strategy": "tensor" if numbers.per_tensor else "token" if is_input else "channel",
+        "dynamic": is_input and not numbers.per_tensor,
+    }
+    if numbers.group:
+        keys |= {"strategy": "group", "group_size": numbers.group}
+    if numbers.scale_type == "e4m3":
+        keys |= {"strategy": "tensor_group", "dynamic": "local" if is_input else False}
+    if numbers.scale_type in _SCALE_DTYPES:
+        keys["scale_dtype"] = _SCALE_DTYPES[numbers.scale_type]
+    return keys
+
+
+def _describe(request: Request, linears: Linears) -> tuple[dict[str, Any], dict[str, Any]]:
+    architecture = request.architecture
+    head = architecture.head_block.module("head").path
+    targets: dict[Dialect, list[str]] = {}
+    if body := next((dialect for path, dialect in linears.quantized.items() if path != head), None):
+        # Named outright, a Conv1D makes transformers raise; under "Linear" it would load the raw codes as weights.
+        conv1d = [rf"re:.*\.{re.escape(module.path)}$" for module in architecture.layer if module.transposed]
+        targets[body] = conv1d or ["Linear"]
+    if head in linears.quantized:
+        targets.setdefault(linears.quantized[head], []).append(f"re:.*{head}$")
+    groups = {
+        f"group_{number}": {
+            "targets": names,
+            "format": dialect.label,
+            "weights": _arguments(dialect.scheme.weights, is_input=False),
+            "input_activations": dialect.scheme.inputs and _arguments(dialect.scheme.inputs, is_input=True),
+        }
+        for number, (dialect, names) in enumerate(targets.items())
+    }
+    labels = {dialect.label for dialect in targets} or {"dense"}
+    config = {
+        "quant_method": "compressed-tensors",
+        "format": labels.pop() if len(labels) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "config_groups": groups,
+        "ignore": linears.plain if body else [],
+    }
+    if request.recipe.kv_cache:
+        config["kv_cache_scheme"] = _arguments(CACHE_FORMATS[request.recipe.kv_cache], is_input=True)
+    return config, {}
+
+
+_LAYOUT = HuggingFaceLayout(_dialect, _cache_entries, _describe)
+COMPRESSED_TENSORS = Target("compressed-tensors", "compressed-tensors", (), cache_problems, misfits, _LAYOUT.lay_out)

@@ -1,0 +1,224 @@
+"""What a target declares: for every block, which pieces of which modules become which tensors of which file.
+
+One codec writes and reads all targets from these declarations, and the plan takes its sizes from them.
+"""
+
+import json
+import struct
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from math import prod
+from typing import Any, Literal, NamedTuple
+
+from ..architecture import Architecture, Block, Module, Role
+from ..errors import Problem
+from ..formats.catalogue import CACHE_FORMATS
+from ..formats.scheme import BITS, Content, Numbers, Scheme
+from ..recipe import DtypeName, FormatName, Recipe, TargetName
+
+DTYPE_CODES: dict[DtypeName, str] = {"float16": "F16", "bfloat16": "BF16", "float32": "F32"}
+DTYPE_BYTES = {"I64": 8, "F32": 4, "I32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "I8": 1, "U8": 1}
+MODEL_DTYPE = "model"
+
+Form = Literal[
+    "whole",  # a weight or bias in its own shape; scales as [out, groups]
+    "vector",
+    "row",  # [1, n]
+    "scalar",  # []
+    "one",  # [1]
+    "cell",  # [1, 1]
+    "fp4_pairs",
+    "row_pairs",
+    "words",
+    "ampere",
+    "hopper",
+    "plain",
+]
+SINGLE_VALUE_SHAPES: dict[Form, tuple[int, ...]] = {"scalar": (), "one": (1,), "cell": (1, 1)}
+KERNEL_ORDERS = ("ampere", "hopper", "plain")
+
+
+@dataclass(frozen=True)
+class Field:
+    """One stored tensor of a module."""
+
+    suffix: str
+    holds: Content | Literal["dimensions", "unused"]
+    dtype: str = MODEL_DTYPE
+    form: Form = "whole"
+    reciprocal: bool = False
+    transposed: bool = False
+
+
+WEIGHT, BIAS = Field("weight", "weight"), Field("bias", "bias")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """One format as one target stores it."""
+
+    label: str  # what the target's config calls it
+    scheme: Scheme
+    fields: tuple[Field, ...]
+    pre_scale: Field | None = None
+    folds_into_norms: bool = False  # a linear that follows a norm has no pre-scale of its own
+
+    def applied(self, block: Block, module: Module) -> tuple[Scheme, tuple[Field, ...]]:
+        feed = block.feed(module.role)
+        follows_norm = feed and feed.producer and block.module(feed.producer).kind == "norm"
+        if self.pre_scale is None or (self.folds_into_norms and follows_norm):
+            return self.scheme, self.fields
+        return replace(self.scheme, keeps_pre_scale=True), (*self.fields, self.pre_scale)
+
+
+class Piece(NamedTuple):
+    role: Role
+    rows: range
+    columns: range | None = None
+
+    @classmethod
+    def whole(cls, module: Module) -> "Piece":
+        return cls(module.role, *map(range, module.shape))
+
+
+CACHE_PIECE = Piece("cache", range(1))
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The tensors stored under one name in one file: the pieces, stacked by rows, in each field's form."""
+
+    file: str
+    name: str
+    pieces: tuple[Piece, ...]
+    fields: tuple[Field, ...]
+
+    def shape(self, field: Field, scheme: Scheme | None) -> tuple[int, ...]:
+        rows, columns = sum(len(piece.rows) for piece in self.pieces), len(self.pieces[0].columns or ())
+        if field.form in SINGLE_VALUE_SHAPES:
+            return SINGLE_VALUE_SHAPES[field.form]
+        if field.holds == "dimensions":
+            return (2,)
+        if field.form in ("vector", "row"):
+            length = columns if field.holds == "pre_scale" else rows
+            return (length,) if field.form == "vector" else (1, length)
+        if field.holds == "bias" or not columns:
+            return (rows,)
+        if field.holds == "scale":
+            assert scheme
+            return (rows, columns // (scheme.weights.group or columns))
+        bits = BITS[scheme.weights.element] if scheme else 0
+        packed = {
+            "fp4_pairs": (rows, columns // 2),
+            "row_pairs": (rows // 2, columns),
+            "words": (rows, -(-columns * bits // 32)),
+            **dict.fromkeys(KERNEL_ORDERS, (columns, rows * bits // 8)),
+        }
+        shape = packed.get(field.form, (rows, columns))
+        return shape[::-1] if field.transposed else shape
+
+
+class StoredTensor(NamedTuple):
+    file: str
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape) * DTYPE_BYTES[self.dtype]
+
+
+@dataclass(frozen=True)
+class BlockLayout:
+    block: Block  # with the padded sizes
+    dtype: DtypeName
+    schemes: Mapping[Role, Scheme]  # of the modules that are quantized
+    entries: tuple[Entry, ...]
+    cache: Numbers | None = None
+
+    def stored(self, entry: Entry, field: Field) -> StoredTensor:
+        dtype = DTYPE_CODES[self.dtype] if field.dtype == MODEL_DTYPE else field.dtype
+        shape = entry.shape(field, self.schemes.get(entry.pieces[0].role))
+        return StoredTensor(entry.file, f"{entry.name}.{field.suffix}", dtype, shape)
+
+    def tensors(self) -> Iterator[StoredTensor]:
+        return (self.stored(entry, field) for entry in self.entries for field in entry.fields)
+
+
+class WeightFile:
+    """A safetensors file whose every offset is known before any tensor exists."""
+
+    def __init__(self, tensors: list[StoredTensor]) -> None:
+        index: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+        end = 0
+        for tensor in sorted(tensors, key=lambda tensor: -DTYPE_BYTES[tensor.dtype]):  # keeps every tensor aligned
+            index[tensor.name] = {
+                "dtype": tensor.dtype,
+                "shape": tensor.shape,
+                "data_offsets": (end, end + tensor.size),
+            }
+            end += tensor.size
+        text = json.dumps(index, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        self.header = struct.pack("<Q", len(text)) + text
+        self.tensors = {tensor.name: tensor for tensor in tensors}
+        self.offsets = {name: len(self.header) + index[name]["data_offsets"][0] for name in self.tensors}
+        self.size = len(self.header) + end
+
+
+@dataclass(frozen=True)
+class Layout:
+    blocks: tuple[BlockLayout, ...]
+    documents: Mapping[str, Mapping[str, Any]]  # the JSON files, by name
+    notes: tuple[str, ...] = ()  # what the user should know about these files
+    warnings: tuple[str, ...] = ()
+
+    @cached_property
+    def files(self) -> dict[str, WeightFile]:
+        by_file: dict[str, list[StoredTensor]] = {}
+        for block in self.blocks:
+            for tensor in block.tensors():
+                by_file.setdefault(tensor.file, []).append(tensor)
+        return {name: WeightFile(tensors) for name, tensors in by_file.items()}
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a target is asked for. The recipe has its choices filled in."""
+
+    architecture: Architecture
+    config: Mapping[str, Any]
+    recipe: Recipe
+    stores_head: bool
+    excluded: frozenset[str] = field(default_factory=frozenset)  # paths of linears that stay unquantized
+
+    @property
+    def dtype(self) -> DtypeName:
+        assert self.recipe.dtype
+        return self.recipe.dtype
+
+    def cache(self, block: Block) -> Numbers | None:
+        return CACHE_FORMATS[self.recipe.kv_cache] if self.recipe.kv_cache and block.layer is not None else None
+
+    def format_of(self, block: Block, module: Module) -> FormatName | None:
+        """None for a module that stays in floats."""
+        if module.kind != "linear" or block.path(module) in self.excluded:
+            return None
+        name = self.recipe.lm_head if module.role == "head" else self.recipe.format
+        return None if name == "full_prec" else name
+
+    def changed(self, **values: Any) -> "Request":
+        return replace(self, recipe=self.recipe.model_copy(update=values))
+
+
+@dataclass(frozen=True)
+class Target:
+    name: TargetName
+    title: str
+    options: tuple[str, ...]  # the recipe's keys that only some targets read
+    problems: Callable[[Request], list[Problem]]  # whatever the TP size
+    misfits: Callable[[Request], list[str]]  # the sizes that this TP and group size do not divide
+    lay_out: Callable[[Request], Layout]
+    unread: Callable[[Recipe], dict[str, str]] = lambda recipe: {}  # keys that it ignores for this recipe, and why

@@ -1,0 +1,121 @@
+"""ModelOpt's unified Hugging Face layout, which TensorRT-LLM, Edge-LLM, vLLM and SGLang read."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from importlib.metadata import version
+from typing import Any
+
+from ..architecture import Block
+from ..errors import Problem
+from ..formats.catalogue import FORMATS
+from ..formats.scheme import BITS, Numbers
+from ..recipe import FormatName
+from .hugging_face import UNASSIGNED, HuggingFaceLayout, Linears, cache_problems, misfits
+from .layout import CACHE_PIECE, Dialect, Entry, Field, Request, Target
+
+_FP8_CODES, _INT8_CODES = Field("weight", "weight", "F8_E4M3"), Field("weight", "weight", "I8")
+_INT4_CODES = Field("weight", "weight", "U8", "row_pairs")
+_SCALE = Field("weight_scale", "scale", "F32")
+_ROW_SCALE = replace(_SCALE, form="vector")
+_GLOBAL_SCALE = Field("weight_scale_2", "global_scale", "F32", "scalar")
+_INPUT_SCALE = Field("input_scale", "input_scale", "F32", "scalar")
+_PRE_SCALE = Field("pre_quant_scale", "pre_scale", form="vector")
+_FP4_FIELDS = (Field("weight", "weight", "U8", "fp4_pairs"), replace(_SCALE, dtype="F8_E4M3"))
+
+_STORAGE: dict[FormatName, tuple[str, tuple[Field, ...]]] = {
+    "fp8": ("FP8", (_FP8_CODES, replace(_SCALE, form="scalar"), _INPUT_SCALE)),
+    "fp8_dynamic": ("FP8_PER_CHANNEL_PER_TOKEN", (_FP8_CODES, _ROW_SCALE)),
+    "mxfp8": ("MXFP8", (_FP8_CODES, replace(_SCALE, dtype="U8"))),
+    "nvfp4": ("NVFP4", (*_FP4_FIELDS, _GLOBAL_SCALE, _INPUT_SCALE)),
+    "int8_wo": ("W8A16", (_INT8_CODES, _ROW_SCALE)),
+    "int4_wo": ("W4A16_AWQ", (_INT4_CODES, _SCALE)),
+    "int8_sq": ("W8A8_SQ_PER_CHANNEL", (_INT8_CODES, _ROW_SCALE, _INPUT_SCALE)),
+    "int4_awq": ("W4A16_AWQ", (_INT4_CODES, _SCALE)),
+    "w4a8_awq": ("W4A8_AWQ", (_INT4_CODES, _SCALE, _GLOBAL_SCALE, _INPUT_SCALE)),
+}
+
+
+def _dialect(name: FormatName, request: Request) -> Dialect:
+    label, fields = _STORAGE[name]
+    dialect = Dialect(label, FORMATS[name].with_group(request.recipe.group_size), fields)
+    if name == "int8_sq":
+        return replace(dialect, pre_scale=_PRE_SCALE)
+    # TensorRT-LLM demands a pre-scale on unfused INT4 linears, if only of ones, and ignores it on fused ones.
+    if name in ("int4_awq", "w4a8_awq") or (name == "int4_wo" and request.recipe.runtime == "trtllm"):
+        return replace(dialect, pre_scale=_PRE_SCALE, folds_into_norms=True)
+    return dialect
+
+
+def _cache_entries(request: Request, block: Block) -> Iterator[Entry]:
+    paths = {module.role: module.path for module in block.modules}
+    fused = request.architecture.attention_path
+    for path, field in (
+        (paths.get("key", fused), Field("k_scale", "key_scale", "F32", "scalar")),
+        (paths.get("value", fused), Field("v_scale", "value_scale", "F32", "scalar")),
+    ):
+        yield Entry(UNASSIGNED, block.prefix + path, (CACHE_PIECE,), (field,))
+
+
+def _algorithm(dialect: Dialect) -> dict[str, Any]:
+    keys: dict[str, Any] = {"quant_algo": dialect.label}
+    if group := dialect.scheme.weights.group:
+        keys["group_size"] = group
+    if dialect.scheme.weights.element == "int4":
+        keys |= {"has_zero_point": False, "pre_quant_scale": dialect.pre_scale is not None}
+    return keys
+
+
+def _float_numbers(numbers: Numbers, *, is_input: bool) -> dict[str, Any]:
+    is_static = numbers.per_tensor or numbers.scale_type == "e4m3"
+    keys: dict[str, Any] = {"dynamic": is_input and not is_static, "num_bits": BITS[numbers.element], "type": "float"}
+    if numbers.group:
+        keys["group_size"] = numbers.group
+    if not is_static:
+        keys["strategy"] = "group" if numbers.group else "token" if is_input else "channel"
+    return keys
+
+
+def _describe(request: Request, linears: Linears) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Some runtimes read config.json and others the separate file, so both say the same."""
+    producer = {"name": "modelopt", "version": version("nvidia-modelopt")}
+    embedding = request.architecture.embedding_block.module("embedding").path
+    excluded = sorted([*linears.plain, embedding])
+    dialects = set(linears.quantized.values())
+    flat: dict[str, Any] = {}
+    if len(dialects) > 1 or (dialects and request.recipe.format == "full_prec"):
+        layers = {path: _algorithm(dialect) for path, dialect in linears.quantized.items()}
+        nested: dict[str, Any] = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    elif dialects:
+        (dialect,) = dialects
+        nested, scheme = _algorithm(dialect), dialect.scheme
+        if scheme.inputs and scheme.weights.element.startswith("fp"):
+            inputs, weights = (
+                _float_numbers(scheme.inputs, is_input=True),
+                _float_numbers(scheme.weights, is_input=False),
+            )
+            flat["config_groups"] = {
+                "group_0": {"input_activations": inputs, "weights": weights, "targets": ["Linear"]}
+            }
+    else:
+        nested, excluded = {"quant_algo": None}, []
+    flat |= {key: value for key, value in nested.items() if key not in ("has_zero_point", "pre_quant_scale")}
+    flat |= {"ignore": excluded, "producer": producer, "quant_method": "modelopt"}
+    if request.recipe.kv_cache:
+        flat["kv_cache_scheme"] = {"dynamic": False, "num_bits": 8, "type": "float"}
+    nested |= {"kv_cache_quant_algo": "FP8" if request.recipe.kv_cache else None, "exclude_modules": excluded}
+    return flat, {"hf_quant_config.json": {"producer": producer, "quantization": nested}}
+
+
+def _problems(request: Request) -> list[Problem]:
+    recipe, found = request.recipe, cache_problems(request)
+    if recipe.smoothquant_form not in (None, "modelopt", "per_channel"):
+        cause = f"ModelOpt's layout has no {recipe.smoothquant_form} SmoothQuant."
+        found.append(Problem(cause, "Use --target compressed-tensors or trtllm-ranks."))
+    if recipe.lm_head == "int4_awq" and request.architecture.vocabulary % 2:
+        cause = f"ModelOpt packs INT4 rows in pairs, and the head has {request.architecture.vocabulary}."
+        found.append(Problem(cause, "Use --lm-head fp8, or --target compressed-tensors."))
+    return found
+
+
+_LAYOUT = HuggingFaceLayout(_dialect, _cache_entries, _describe)
+MODELOPT = Target("modelopt", "ModelOpt's Hugging Face layout", (), _problems, misfits, _LAYOUT.lay_out)

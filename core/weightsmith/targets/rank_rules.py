@@ -1,0 +1,118 @@
+"""What TensorRT-LLM's loader and kernels demand of rank files. Much of what breaks these loads, and computes noise."""
+
+from ..architecture import Role
+from ..errors import Problem
+from ..formats.scheme import Scheme
+from .layout import Dialect, Request
+from .rank_dialects import is_plugin, rank_dialect
+from .splitting import head_misfits, round_up, stages, width_misfits
+
+ATTENTION_HEAD_SIZES = (32, 48, 64, 80, 96, 104, 112, 128, 144, 160, 192, 224, 256)
+
+
+def body_dialect(request: Request) -> Dialect | None:
+    return None if request.recipe.format == "full_prec" else rank_dialect(request.recipe.format, request)
+
+
+def kernel_tile(scheme: Scheme) -> int | None:
+    """The weight-only kernels round every width of a rank's linear up to this."""
+    return None if scheme.inputs and not scheme.through_fp8 else max(64, scheme.weights.group or 0)
+
+
+def padded_inner(request: Request) -> int:
+    dialect, inner = body_dialect(request), request.architecture.inner
+    multiple = dialect and (kernel_tile(dialect.scheme) or dialect.scheme.weights.group)
+    return round_up(inner, multiple * request.recipe.tp) if multiple else inner
+
+
+def excluded_by_stage(request: Request) -> list[set[tuple[int, Role]]]:
+    """The excluded linears as (layer within its file, role)."""
+    architecture = request.architecture
+    return [
+        {
+            (place, module.role)
+            for place, block in enumerate(map(architecture.layer_block, layers))
+            for module in block.linears
+            if block.path(module) in request.excluded
+        }
+        for layers in stages(architecture.layers, request.recipe.pp)
+    ]
+
+
+def misfits(request: Request) -> list[str]:
+    architecture, recipe, dialect = request.architecture, request.recipe, body_dialect(request)
+    tp, hidden = recipe.tp, architecture.hidden
+    if found := head_misfits(architecture, tp):
+        return found
+    if recipe.parallel_embedding and recipe.embedding_sharding_dim == 1 and hidden % tp:
+        return [f"the embedding's width {hidden} does not divide among {tp} GPUs"]
+    tile = dialect and kernel_tile(dialect.scheme)
+    found = width_misfits(request, tile or (dialect and dialect.scheme.weights.group) or 1, padded_inner(request))
+    if tile and not found:
+        fused = (architecture.heads + 2 * max(architecture.kv_heads, tp)) * architecture.head_size
+        widths = {"hidden size": hidden, "fused QKV width": fused}
+        found = [
+            f"the {name} {size} is not a multiple of {tile} x TP" for name, size in widths.items() if size % (tile * tp)
+        ]
+    return found
+
+
+def problems(request: Request) -> list[Problem]:
+    recipe, dialect = request.recipe, body_dialect(request)
+    found = [*request.architecture.rank_problems, *_embedding_problems(request, dialect)]
+    if recipe.format != "full_prec" and dialect is None:
+        return [*found, Problem(f"Rank files cannot hold {recipe.format}.", "Use --target modelopt.")]
+    if recipe.lm_head and recipe.lm_head != recipe.format:
+        cause = f"Rank files have one format for all linears, so the head cannot be {recipe.lm_head}."
+        found.append(Problem(cause, "Give --lm-head the value of --format, or use --target modelopt."))
+    if dialect is None:
+        return found
+    scheme = dialect.scheme
+    groups = (128,) if scheme.through_fp8 else (64, 128)
+    if dialect.pre_scale and scheme.weights.group and scheme.weights.group not in groups:
+        cause = f"TensorRT-LLM's {dialect.label} kernel takes no groups of {scheme.weights.group}."
+        found.append(Problem(cause, f"Use --group-size {groups[-1]}, or --target modelopt."))
+    if kernel_tile(scheme) and recipe.dtype == "float32":
+        found.append(Problem(f"TensorRT-LLM's {dialect.label} kernel takes no float32.", "Use --dtype float16."))
+    return found + (_exclusion_problems(request, dialect) if request.excluded else [])
+
+
+def _exclusion_problems(request: Request, dialect: Dialect) -> list[Problem]:
+    if is_plugin(dialect) or dialect.scheme.weights.clamp:
+        cause = f"{dialect.label} replaces whole blocks, so no linear can be left out."
+        return [Problem(cause, "Drop --exclude, or use --target compressed-tensors.")]
+    if dialect.scheme.at_load:
+        cause = "The loader quantizes every linear of the portable form, so none can be left out."
+        return [Problem(cause, "Name the byte order with --weight-order, or drop --exclude.")]
+    by_stage, layers = excluded_by_stage(request), stages(request.architecture.layers, request.recipe.pp)
+    everywhere = set().union(*by_stage)
+    if any(
+        own != {(place, role) for place, role in everywhere if place < len(held)}
+        for own, held in zip(by_stage, layers, strict=True)
+    ):
+        cause = "Rank files number each stage's layers from 0, so --exclude has to pick the same places in every stage."
+        return [Problem(cause, "Use --pp 1, or a pattern for all layers such as '*.down_proj'.")]
+    return []
+
+
+def _embedding_problems(request: Request, dialect: Dialect | None) -> list[Problem]:
+    recipe, found = request.recipe, []
+    splits_rows = recipe.parallel_embedding and recipe.embedding_sharding_dim == 0
+    if recipe.int8_embedding and not (dialect and dialect.label == "W8A16"):
+        found.append(
+            Problem("An INT8 embedding needs INT8 weights.", "Use --format int8_wo, or drop --int8-embedding.")
+        )
+    if recipe.int8_embedding and splits_rows and recipe.tp > 1:
+        cause = "The kernel reads the wrong scales of an INT8 embedding that is split by rows."
+        found.append(Problem(cause, "Use --embedding-sharding-dim 1, or drop --parallel-embedding."))
+    if not recipe.share_embedding:
+        return found
+    obstacles = (
+        (request.stores_head, "this model's head is a tensor of its own", "Drop --share-embedding."),
+        (recipe.pp > 1, "they are on different pipeline stages", "Use --pp 1."),
+        (recipe.tp > 1 and not splits_rows, "they are split differently", "Add --parallel-embedding, on dimension 0."),
+        (recipe.lm_head or recipe.int8_embedding, "one of them is quantized", "Drop --share-embedding."),
+    )
+    return found + [
+        Problem(f"The head cannot share the embedding: {why}.", fix) for holds, why, fix in obstacles if holds
+    ]

@@ -1,0 +1,24 @@
+"""Numbers and lists as they appear in messages."""
+
+from collections.abc import Iterable
+
+
+def size(byte_count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if byte_count < 1024:
+            return f"{byte_count:.{0 if unit == 'B' or byte_count >= 100 else 1}f} {unit}"
+        byte_count /= 1024
+    return f"{byte_count:.2f} TiB"
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
+
+
+def listed(items: Iterable[object], last: str = "or", most: int = 20) -> str:
+    words = [str(item) for item in items]
+    if len(words) > most:
+        words = [*words[:most], f"{len(words) - most} more"]
+    return f"{', '.join(words[:-1])} {last} {words[-1]}" if len(words) > 1 else "".join(words)

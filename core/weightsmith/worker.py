@@ -1,0 +1,13 @@
+"""The process of a detached job: `python -m weightsmith.worker JOB_FOLDER OPTIONS_JSON`."""
+
+import json
+import sys
+from pathlib import Path
+
+from .jobs import Job, work
+from .sources.access import HubAccess
+
+if __name__ == "__main__":
+    options = json.loads(sys.argv[2])
+    overwrite = options.pop("overwrite")
+    sys.exit(work(Job(Path(sys.argv[1])), overwrite=overwrite, access=HubAccess(**options)).exit_code)

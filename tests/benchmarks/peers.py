@@ -1,0 +1,106 @@
+"""Quantize a whole model with another tool, on given tokens.
+
+    peers.py {modelopt,auto-round} MODEL FORMAT GROUP_SIZE TOKENS.jsonl OUTPUT
+
+It imports nothing of weightsmith, so that it also runs in a peer's own environment.
+"""
+
+import copy
+import json
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+PRESETS = {
+    "fp8": "FP8_DEFAULT_CFG",
+    "fp8_dynamic": "FP8_PER_CHANNEL_PER_TOKEN_CFG",
+    "mxfp8": "MXFP8_DEFAULT_CFG",
+    "nvfp4": "NVFP4_DEFAULT_CFG",
+    "int8_wo": "INT8_WEIGHT_ONLY_CFG",
+    "int4_wo": "INT4_BLOCKWISE_WEIGHT_ONLY_CFG",
+    "int8_sq": "INT8_SMOOTHQUANT_CFG",
+    "int4_awq": "INT4_AWQ_CFG",
+    "w4a8_awq": "W4A8_AWQ_BETA_CFG",
+}
+NEEDS_NO_TEXT = {"fp8_dynamic", "mxfp8", "int8_wo", "int4_wo"}
+
+
+def modelopt_preset(format_name, group_size):
+    import modelopt.torch.quantization as mtq
+
+    preset = copy.deepcopy(getattr(mtq, PRESETS[format_name]))
+    for entry in preset["quant_cfg"]:
+        settings = entry.get("cfg") or []
+        for stage in settings if isinstance(settings, list) else [settings]:
+            if stage.get("num_bits") == 4:
+                stage["block_sizes"][-1] = group_size
+    return preset
+
+
+def run_modelopt(model, format_name, group_size, samples, output):
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+
+    def forward_loop(model):
+        for batch in samples.split(4):
+            model.base_model(batch, use_cache=False)
+
+    loop = None if format_name in NEEDS_NO_TEXT else forward_loop
+    mtq.quantize(model, modelopt_preset(format_name, group_size), loop)
+    export_hf_checkpoint(model, export_dir=output)
+    if model.config.model_type == "gpt2":
+        turn_back_conv1d(output / "model.safetensors")
+
+
+def turn_back_conv1d(path):
+    """ModelOpt exports GPT-2's matrices as [out, in]; the runtimes, and so our reader, expect the source's order."""
+    tensors = load_file(path)
+    for name, tensor in tensors.items():
+        if name.endswith(("c_attn.weight", "c_proj.weight", "c_fc.weight")):
+            tensors[name] = tensor.T.contiguous()
+    save_file(tensors, path.with_suffix(".turned"), {"format": "pt"})
+    path.with_suffix(".turned").replace(path)
+
+
+def run_auto_round(model, model_id, group_size, samples, output):
+    from auto_round import AutoRound
+
+    count, length = samples.shape
+    tuner = AutoRound(
+        model,
+        AutoTokenizer.from_pretrained(model_id),
+        scheme="W4A16",
+        group_size=group_size,
+        sym=True,
+        iters=200,
+        batch_size=2,
+        nsamples=count,
+        seqlen=length,
+        dataset=list(samples.split(1)),
+        device_map="cpu",
+        amp=False,
+    )
+    tuned, _ = tuner.quantize()
+    # The rounded weights as floats: the same numbers that its packed formats hold.
+    weights = {name: value.detach().float().contiguous() for name, value in tuned.named_parameters()}
+    output.mkdir(parents=True, exist_ok=True)
+    save_file(weights, output / "model.safetensors", {"format": "pt"})
+    tuned.config.save_pretrained(output)
+
+
+def main():
+    peer, model_id, format_name, group_size, tokens, output = sys.argv[1:]
+    samples = torch.tensor([json.loads(line)["input_ids"] for line in Path(tokens).read_text().splitlines()])
+    model = AutoModelForCausalLM.from_pretrained(model_id, dtype=torch.float32).eval()
+    if peer == "modelopt":
+        with torch.no_grad():
+            run_modelopt(model, format_name, int(group_size), samples, Path(output))
+    else:
+        run_auto_round(model, model_id, int(group_size), samples, Path(output))
+
+
+if __name__ == "__main__":
+    main()
