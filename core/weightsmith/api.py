@@ -9,7 +9,7 @@ from .errors import Refused
 from .events import Listener, Progress, ignore
 from .files import absolute
 from .planning.output import default_output
-from .planning.plan import Plan, make_plan, plan_files
+from .planning.plan import Plan, make_plan, plan_files, require_workable
 from .planning.serving import serving_command
 from .recipe import Recipe
 from .recipe_file import RECIPE_FILE, load_recipe
@@ -94,7 +94,7 @@ def convert(
     started = time.monotonic()
     on_event(Progress("prepare", 0, 1, "reading the model's headers"))
     recipe = recipe.changed(output=str(output or recipe.output or default_output(recipe)))
-    planned = _workable(plan(recipe, overwrite=overwrite, access=access))
+    planned = require_workable(plan(recipe, overwrite=overwrite, access=access))
     for notice in planned.notices:
         on_event(notice)
     on_event(Progress("prepare", 0, 1, "loading libraries and text"))
@@ -111,13 +111,13 @@ def verify(
     access: HubAccess = DEFAULT_ACCESS,
     on_event: Listener = ignore,
 ) -> Report:
-    """Measure a finished output against its source again. The folder is not changed. Raises `Failed` if it is broken."""
+    """Measure a finished output against its source again, changing nothing. Raises `Failed` if it is broken."""
     folder = absolute(folder)
     if not (folder / RECIPE_FILE).is_file():
         raise Refused(f"{folder} has no {RECIPE_FILE}.", "Give a folder that weightsmith wrote.")
     on_event(Progress("prepare", 0, 1, "loading libraries and text"))
     recipe, report = load_recipe(folder).changed(device=device), Report.load(folder)
-    planned = _workable(plan_files(recipe, _open(recipe, access)))
+    planned = require_workable(plan_files(recipe, _open(recipe, access)))
     from .conversion.engine import verify_folder
 
     quality = verify_folder(planned, folder, absolute(text) if text else None, access, on_event)
@@ -127,16 +127,3 @@ def verify(
 
 def _open(recipe: Recipe, access: HubAccess) -> Model:
     return open_model(recipe.model, recipe.revision, recipe.tokenizer, access)
-
-
-def _workable(planned: Plan) -> Plan:
-    if planned.problems:
-        raise Refused.because(planned.problems)
-    if not planned.model.headers:
-        name = planned.model.repository.name
-        if planned.model.repository.commit:
-            raise Refused(
-                f"No safetensors weights of {name} are at hand.", "If you are offline, go online for one run."
-            )
-        raise Refused(f"{name} has a config.json, but no safetensors weights.", "Give the folder with the whole model.")
-    return planned

@@ -11,6 +11,7 @@ from weightsmith import HubAccess, Notice, Recipe, Refused, jobs
 from weightsmith.errors import nearest
 from weightsmith.events import Ended
 from weightsmith.files import absolute
+from weightsmith.planning.plan import require_workable
 from weightsmith.wording import size
 
 from ..summaries import model_rows, plan_rows
@@ -202,10 +203,7 @@ def _save(recipe: Recipe, path: str) -> None:
 
 
 def _checked(recipe: Recipe, access: HubAccess, *, overwrite: bool) -> Recipe:
-    planned = weightsmith.plan(recipe, overwrite=overwrite, access=access)
-    if planned.problems:
-        raise Refused.because(planned.problems)
-    return planned.recipe
+    return require_workable(weightsmith.plan(recipe, overwrite=overwrite, access=access)).recipe
 
 
 def _start(recipe: Recipe, access: HubAccess, *, overwrite: bool, detach: bool, as_json: bool) -> int:

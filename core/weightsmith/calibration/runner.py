@@ -105,7 +105,7 @@ def _skeleton(config: Mapping[str, Any], device: torch.device) -> Any:
     """Parameters go to the meta device as they are made. Buffers, such as rotary frequencies, stay real."""
     from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), requires_grad=False)
 
     # Token ids only matter to generation, and tiny or trimmed vocabularies often leave them out of range.

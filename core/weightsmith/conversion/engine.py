@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from ..calibration.modelopt_method import import_modelopt
 from ..calibration.runner import Runner
 from ..calibration.samples import Packer, Samples
 from ..errors import Failed
@@ -44,8 +45,10 @@ def carry_out(plan: Plan, access: HubAccess, listen: Listener, *, overwrite: boo
     reset_peak_memory(device)
     with torch.no_grad(), _explained_failures():
         samples, held_out = _tokens(plan, access, relay)
-        tokens = samples and torch.tensor(samples.windows)
-        runner = samples and Runner(model.runnable_config, model.architecture, device, len(samples.windows[0]))
+        tokens = torch.tensor(samples.windows) if samples else None
+        runner = None if tokens is None else Runner(model.runnable_config, model.architecture, device, tokens.shape[1])
+        if plan.recipe.method == "modelopt":
+            import_modelopt()
         listen(Progress("prepare", 1, 1))
         source = fetch_weights(model, listen)
 
@@ -54,9 +57,10 @@ def carry_out(plan: Plan, access: HubAccess, listen: Listener, *, overwrite: boo
                 listen(Notice(f"Resuming after {layout.blocks[start.block - 1].block.name}."))
             LayerLoop(plan, layout, source, device, runner, tokens).run(staging, start, listen)
             _write_side_files(plan, layout, staging.folder)
-            quality = held_out and Comparison(model, source, layout, staging.folder, device).quality(
-                held_out, "builtin", listen
-            )
+            quality = None
+            if held_out:
+                comparison = Comparison(model, source, layout, staging.folder, device)
+                quality = comparison.quality(held_out, "builtin", listen)
             report = _report(plan, layout, device, samples, quality, time.monotonic() - started)
             report.save(staging.folder)
             if quality and is_broken(quality):

@@ -26,7 +26,7 @@ def nearest(element: Element, values: Tensor) -> Tensor:
 
 
 def in_groups(values: Tensor, group: int | None) -> Tensor:
-    return values.unflatten(-1, (-1, group or values.shape[-1]))
+    return torch.unflatten(values, -1, (-1, group or values.shape[-1]))
 
 
 def static_scale(numbers: Numbers, peak: Tensor) -> Tensor:

@@ -90,6 +90,17 @@ def make_plan(recipe: Recipe, model: Model, *, overwrite: bool = False) -> Plan:
     return plan
 
 
+def require_workable(plan: Plan) -> Plan:
+    """A plan can be made from a config alone; carrying it out takes the weights too."""
+    repository = plan.model.repository
+    if plan.problems:
+        raise Refused.because(plan.problems)
+    if not plan.model.headers:
+        fix = "If you are offline, go online for one run." if repository.commit else "Give the whole model's folder."
+        raise Refused(f"{repository.name} has a config.json, but no safetensors weights are at hand.", fix)
+    return plan
+
+
 def plan_files(recipe: Recipe, model: Model) -> Plan:
     """The part of the plan that holds on any machine and at any time, which is all that reading the files needs."""
     plan = Plan(recipe, model, problems=list(model.problems))
@@ -149,7 +160,7 @@ def _padding_warnings(layout: Layout, model: Model) -> Iterator[str]:
     inner = model.architecture.inner
     spans = {span for module in layout.blocks[1].block.modules for span in module.rows if span.kind == "inner"}
     for padded in (span.size for span in spans if span.size != inner):
-        yield f"The intermediate size is padded with zeros from {inner} to {padded}, so that it divides; results are the same."
+        yield f"The intermediate size is padded with zeros from {inner} to {padded}, so that groups divide it."
 
 
 def _settle_calibration(plan: Plan) -> Iterator[Problem]:

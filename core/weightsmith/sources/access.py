@@ -32,6 +32,7 @@ class Unreachable(Refused):
 @contextmanager
 def explained(name: str, revision: str | None) -> Iterator[None]:
     """Turn what the Hub's client raises about the repository `name` into our own errors."""
+    from httpx2 import HTTPError
     from huggingface_hub import errors
 
     log_in = "log in with 'hf auth login' or set HF_TOKEN"
@@ -57,6 +58,6 @@ def explained(name: str, revision: str | None) -> Iterator[None]:
         raise Refused(f"The Hub refused {name} with status {status}.", fix) from error
     except errors.SafetensorsParsingError as error:
         raise Refused(f"{name} has a damaged weight file ({first_line(error)}).", "Try another revision.") from error
-    except (errors.HTTPError, errors.RevisionResolutionError, errors.LocalEntryNotFoundError, ConnectionError) as error:
+    except (HTTPError, errors.RevisionResolutionError, errors.LocalEntryNotFoundError, ConnectionError) as error:
         fix = "Check the connection and any proxy settings, or use a local copy."
         raise Unreachable(f"Could not reach the Hub for {name} ({first_line(error)}).", fix) from error

@@ -68,7 +68,7 @@ def _silent_bar(on_bytes: Callable[[int], None] | None) -> Any:
 
     class Bar(tqdm):
         def __init__(self, *arguments: Any, **settings: Any) -> None:
-            super().__init__(*arguments, **settings | {"disable": True})
+            super().__init__(*arguments, **settings | {"disable": True})  # type: ignore[no-untyped-call]
             self.received = settings.get("initial") or 0
 
         def update(self, n: float | None = 1) -> None:

@@ -82,7 +82,8 @@ def _oriented(module: Module, fields: tuple[Field, ...]) -> tuple[Field, ...]:
 
 
 def _sharded(blocks: list[BlockLayout]) -> Iterator[BlockLayout]:
-    shards, filled = [], 0
+    shards: list[int] = []
+    filled = 0
     for block in blocks:
         size = sum(tensor.size for tensor in block.tensors())
         is_full = filled and filled + size > SHARD_BYTES

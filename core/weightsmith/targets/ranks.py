@@ -187,7 +187,7 @@ def _notes(request: Request, dialect: Dialect | None) -> Iterator[str]:
         )
     elif dialect and dialect.scheme.weights.like_trtllm:
         order = request.recipe.weight_order
-        yield f"The weights are packed in the {order} byte order. On a GPU that wants another, they load and give noise."
+        yield f"The weights are packed in the {order} byte order. A GPU that wants another loads them as noise."
 
 
 def _warnings(request: Request) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Tensor and pipeline parallelism: what has to divide, and which part each rank gets."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 from ..architecture import Architecture, Module, Span
 from .layout import Piece, Request
@@ -55,4 +56,4 @@ def stages(layers: int, pp: int) -> list[range]:
     """The layers of each pipeline stage. The first stages take what does not divide."""
     each, extra = divmod(layers, pp)
     starts = [stage * each + min(stage, extra) for stage in range(pp + 1)]
-    return [range(start, stop) for start, stop in zip(starts, starts[1:], strict=False)]
+    return [range(start, stop) for start, stop in pairwise(starts)]

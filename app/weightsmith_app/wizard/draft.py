@@ -1,0 +1,35 @@
+"""The wizard's only state: the recipe so far, and the model that it names."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from weightsmith import HubAccess, Plan, Recipe
+from weightsmith.planning.plan import make_plan
+from weightsmith.sources.model import Model, open_model
+
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass
+class Draft:
+    recipe: Recipe
+    access: HubAccess
+    model: Model | None = None
+
+    def change(self, **values: Any) -> None:
+        self.recipe = self.recipe.changed(**values)
+
+    def open_model(self, name: str) -> Model:
+        """May wait for the network, so it is called in a worker."""
+        revision = self.recipe.revision if name == self.recipe.model else None
+        return open_model(name, revision, self.recipe.tokenizer, self.access)
+
+    def choose_model(self, name: str, model: Model) -> None:
+        self.model = model
+        if name != self.recipe.model:
+            self.change(model=name, revision=None)
+
+    def plan(self, **values: Any) -> Plan:
+        """The plan that these changes would give. The output is checked only where it is passed."""
+        assert self.model, "the first step opens the model"
+        return make_plan(self.recipe.changed(**{"output": None} | values), self.model)
