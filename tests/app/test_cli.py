@@ -1,0 +1,94 @@
+import json
+import os
+import shlex
+import signal
+import subprocess
+
+import pytest
+
+from support.checkpoints import read_json, weight_bytes
+from support.command import WEIGHTSMITH, weightsmith
+from weightsmith import Progress, jobs
+
+
+def test_inspect_and_plan_print_the_contracts_keys_and_write_nothing(llama, tmp_path):
+    found = json.loads(weightsmith("inspect", llama, "--json").stdout)
+    assert [found[key] for key in ("family", "layers", "heads", "kv_heads")] == ["llama", 2, 4, 2]
+    planned = json.loads(weightsmith("plan", llama, "-o", "out", "--format", "INT4-awq", "--json").stdout)
+    assert (planned["ok"], planned["problems"], planned["recipe"]["format"]) == (True, [], "int4_awq")
+    assert "model.safetensors" in weightsmith("plan", llama).stdout
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("words", "message"), [(["--tp", "3"], "TP sizes that work"), (["--format", "fp9"], "Did you mean fp8")]
+)
+def test_a_refusal_exits_2_in_json_too(words, message, llama, out):
+    planned = json.loads(weightsmith("plan", llama, *words, "--json", exit_code=2).stdout)
+    assert not planned["ok"]
+    assert message in planned["problems"][0]
+    assert message in weightsmith("convert", llama, "-o", out, *words, exit_code=2).stderr
+    assert not out.exists()
+
+
+def test_the_wizard_without_a_terminal_points_to_convert():
+    assert "weightsmith convert" in weightsmith(exit_code=2).stderr
+    assert "Did you mean 'convert'" in weightsmith("covnert", exit_code=2).stderr
+
+
+def test_convert_run_and_verify_agree_in_a_folder_with_an_awkward_name(llama, tmp_path):
+    out = tmp_path / "[bold] it's ünï [/x]".replace("/", "")
+    result = weightsmith("convert", llama, "-o", out, "--calib-samples", 4, "--save-recipe", "saved.yaml", "--json")
+    report = json.loads(result.stdout)
+    assert report == read_json(out / "weightsmith-report.json")
+    assert shlex.split(report["command"]) == ["trtllm-serve", str(out)]
+    assert "Convert  100%" in result.stderr
+
+    weightsmith("run", "saved.yaml", "-o", "again")
+    assert weight_bytes("again") == weight_bytes(out)
+    printed = weightsmith("verify", out).stdout
+    assert str(out) in printed
+    assert f"{report['quality']['kl']:.4f}" in printed
+    listed = json.loads(weightsmith("jobs", "--json").stdout)["jobs"]
+    assert [(job["state"], job["output"]) for job in listed] == [("done", str(out)), ("done", str(tmp_path / "again"))]
+
+
+SLOW = ("--format", "int4_awq", "--calib-samples", "600", "--no-verify")
+
+
+def wait_until_converting(job):
+    next(event for event in job.follow() if isinstance(event, Progress) and event.stage == "convert")
+
+
+def test_a_detached_job_can_be_cancelled_and_a_killed_one_shows_as_interrupted(deep_llama, out):
+    def start():
+        job = jobs.find_job(
+            json.loads(weightsmith("convert", deep_llama, "-o", out, *SLOW, "--detach", "--json").stdout)["id"]
+        )
+        assert job.state == "running"
+        wait_until_converting(job)
+        return job
+
+    cancelled = start()
+    assert "cancelled" in weightsmith("cancel", cancelled.id[:6]).stdout
+    assert "not running" in weightsmith("cancel", cancelled.id, exit_code=2).stderr
+    killed = start()
+    os.kill(killed.facts["pid"], signal.SIGKILL)
+    assert "Interrupted" in weightsmith("attach", exit_code=130).stderr
+    assert [job["state"] for job in json.loads(weightsmith("jobs", "--json").stdout)["jobs"]] == [
+        "cancelled",
+        "interrupted",
+    ]
+    assert not out.exists()
+
+
+def test_ctrl_c_exits_130(deep_llama, out):
+    def as_in_a_terminal():  # a test run in the background inherits an ignored SIGINT
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    command = [WEIGHTSMITH, "convert", deep_llama, "-o", out, *SLOW]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=as_in_a_terminal) as process:
+        next(line for line in process.stderr if line.startswith("Convert"))
+        process.send_signal(signal.SIGINT)
+        assert "Traceback" not in process.stderr.read()
+    assert (process.returncode, out.exists()) == (130, False)

@@ -1,0 +1,150 @@
+import csv
+import io
+import json
+
+import datasets
+import pytest
+from tokenizers.processors import TemplateProcessing
+
+from support.checkpoints import convert
+from support.models import random_tokens, save_tiny, save_tokens, tiny_tokenizer
+from weightsmith import Calibration, HubAccess, Refused, load_recipe
+from weightsmith.calibration.data import find_data
+from weightsmith.calibration.documents import Text, builtin_documents
+from weightsmith.calibration.samples import Packer, documents_of
+from weightsmith.sources.model import open_model
+
+TEXTS = ['Tea, "milk"; and café.', "Two lines\nof verse", "1984"]
+JSONL = "".join(json.dumps({"id": n, "text": text}) + "\n" for n, text in enumerate(TEXTS))
+
+
+def table(separator=",", header=("id", "text")):
+    stream = io.StringIO()
+    csv.writer(stream, delimiter=separator).writerows([header, *enumerate(TEXTS)])
+    return stream.getvalue()
+
+
+def documents(path, content=None, **settings):
+    if content is not None:
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return list(documents_of(find_data(Calibration(data=str(path), **settings)), HubAccess()))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", JSONL),
+        ("a.JSONL", JSONL.replace("\n", "\r\n\r\n").replace('"text"', '"Text"').encode("utf-8-sig") + b'{"text": " "}'),
+        ("a.jsonl", JSONL.encode("utf-16")),
+        ("a.json", JSONL),
+        ("a.json", json.dumps(TEXTS)),
+        ("a.json", json.dumps({"version": 1, "rows": [{"text": text} for text in TEXTS]})),
+        ("a.csv", table()),
+        ("a.csv", ("Export of notes\n\n" + table(";", ("ID", " Text ")) + ";\n\n").encode("utf-8-sig")),
+        ("a.tsv", table("\t").encode("utf-16")),
+    ],
+    ids=lambda value: value if isinstance(value, str) and value.startswith("a.") else "",
+)
+def test_files_as_people_save_them_give_the_same_documents(name, content, tmp_path):
+    assert documents(tmp_path / name, content) == list(map(Text, TEXTS))
+
+
+def test_plain_text_ignores_line_endings_and_blank_lines(tmp_path):
+    assert documents(tmp_path / "a.txt", "one \r\n\r\n  two\r\n".encode("utf-8-sig")) == [Text("one\n  two")]
+
+
+def test_parquet_and_dataset_folders_are_read_through_datasets(tmp_path):
+    rows = datasets.Dataset.from_dict({"id": [0, 1, 2], "body": TEXTS})
+    rows.to_parquet(str(tmp_path / "a.parquet"))
+    rows.to_parquet(str(tmp_path / "files/test.parquet"))
+    datasets.DatasetDict({"train": rows.select([0]), "test": rows}).save_to_disk(tmp_path / "saved")
+    odd_name = (tmp_path / "a.parquet").rename(tmp_path / "a [1].parquet")
+    for path, split in ((odd_name, None), (tmp_path / "files", "test"), (tmp_path / "saved", "test")):
+        assert documents(path, column="body", split=split) == list(map(Text, TEXTS))
+    with pytest.raises(Refused, match=r"no split 'dev'. Choose train or test"):
+        documents(tmp_path / "saved", split="dev")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", JSONL + "{broken\n", "line 4 is not valid JSON"),
+        ("a.jsonl", '{"id": 1, "body": "x"}', "Name one of id or body with --calib-column"),
+        ("a.jsonl", '{"text": 5}', "must hold text"),
+        ("a.jsonl", '{"messages": [{"content": "x"}]}', "without a role"),
+        ("a.csv", "id,body\n1,x\n", "no column 'text'"),
+        ("a.csv", "id,text\n1,x,y\n", "line 2 has more cells"),
+        ("a.txt", b"caf\xe9 au lait", "Save it as UTF-8"),
+        ("a.parquet", b"not parquet", "Cannot read the dataset"),
+    ],
+)
+def test_unusable_data_is_explained(name, content, message, tmp_path):
+    with pytest.raises(Refused, match=message):
+        documents(tmp_path / name, content)
+
+
+def test_short_names_stand_for_full_dataset_ids():
+    settings = find_data(Calibration(data="cnn_dailymail", split="test")).settings
+    assert (settings.data, settings.config, settings.split) == ("abisee/cnn_dailymail", "3.0.0", "test")
+
+
+def test_documents_are_packed_end_to_end_and_every_window_has_the_start_token(own_llama):
+    tokenizer = tiny_tokenizer()
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    tokenizer.save_pretrained(own_llama)
+    windows = Packer(open_model(str(own_llama))).first(map(Text, TEXTS * 9), "texts", 5, 16).windows
+    assert [(window[0], len(window)) for window in windows] == [(0, 16)] * 5
+    assert "</s>".join(TEXTS * 9).startswith(tokenizer.decode([token for window in windows for token in window[1:]]))
+
+
+def test_chats_go_through_the_models_template(own_llama, tmp_path):
+    chat = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]}
+    chats = documents(tmp_path / "a.jsonl", json.dumps(chat))
+    with pytest.raises(Refused, match="no chat template"):
+        Packer(open_model(str(own_llama))).first(chats, "chats", 1, 64)
+    tokenizer = tiny_tokenizer(chat_template="{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}")
+    tokenizer.save_pretrained(own_llama)
+    (window,) = Packer(open_model(str(own_llama))).first(chats, "chats", 1, 64).windows
+    assert tokenizer.decode(window) == "[user]Hi[assistant]Hello"
+
+
+def test_the_seed_picks_the_samples(llama):
+    packer = Packer(open_model(str(llama)))
+    first, again, other = (packer.draw(builtin_documents("calibration"), "", 4, 64, seed) for seed in (1, 1, 2))
+    assert first == again != other
+
+
+def test_too_little_or_changed_data_is_said(llama, tmp_path):
+    calibration = save_tokens(tmp_path / "tokens.jsonl", random_tokens(2)) | {"samples": 8}
+    report = convert(llama, "first", format="int4_awq", calibration=calibration)
+    assert "only 2 x 64 tokens, not the 8 x 64" in report.warnings[0]
+    save_tokens(tmp_path / "tokens.jsonl", random_tokens(8, seed=1))
+    report = convert(**load_recipe("first").model_dump() | {"output": "second"})
+    assert "not those that the recipe recorded" in report.warnings[0]
+
+
+def test_without_a_tokenizer_only_token_ids_can_calibrate(llama, tmp_path, out):
+    bare = save_tiny(tmp_path / "bare", tokenizer=False)
+    with pytest.raises(Refused, match="no tokenizer"):
+        convert(bare, out, format="int4_awq")
+    with pytest.raises(Refused, match="outside the model's vocabulary"):
+        convert(bare, out, format="int4_awq", calibration=save_tokens(tmp_path / "t.jsonl", random_tokens() + 300))
+    report = convert(
+        bare, out, format="int4_awq", verify=True, calibration=save_tokens(tmp_path / "t.jsonl", random_tokens())
+    )
+    assert (report.quality, report.warnings) == (
+        None,
+        ["The model has no tokenizer, so the result will not be verified."],
+    )
+    assert convert(bare, "borrowed", format="int8_wo", tokenizer=str(llama), verify=True).quality.kl > 0
+
+
+def test_no_passage_of_the_builtin_text_repeats():
+    lines = [
+        line.strip()
+        for part in ("calibration", "verification")
+        for d in builtin_documents(part)
+        for line in d.text.splitlines()
+    ]
+    passages = [line for line in lines if len(line) > 100]
+    assert len(set(passages)) == len(passages) > 200

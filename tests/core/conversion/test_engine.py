@@ -1,0 +1,176 @@
+import errno
+import gc
+import weakref
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
+
+import weightsmith
+from support.checkpoints import QUICK, convert, distance, our_logits, plan, read_json, transformers_logits, weight_bytes
+from support.models import edit_config, random_tokens
+from weightsmith import Failed, Notice, Progress, Refused
+from weightsmith.calibration import runner
+from weightsmith.conversion import checkpoint, layer_loop, staging
+from weightsmith.formats.catalogue import FORMATS
+from weightsmith.sources.tensors import SourceWeights
+from weightsmith.targets import TARGETS
+
+LARGEST_ERROR = {"full_prec": 1e-5, "int8_wo": 0.03, "int8_sq": 0.15, "fp8": 0.2, "fp8_dynamic": 0.2, "mxfp8": 0.2}
+
+
+@pytest.fixture
+def always_bookmark(monkeypatch):
+    monkeypatch.setattr(staging.Staging, "bookmark_due", True)
+
+
+def interrupt_at(block):
+    def listen(event):
+        if isinstance(event, Progress) and (event.stage, event.done) == ("convert", block):
+            raise KeyboardInterrupt
+
+    return listen
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_format_in_every_target_stays_near_transformers_logits(format, target, model, out):
+    settings = {"format": format, "target": target, "tp": 2, "pp": 2, "calibration": QUICK}
+    if (format, target) == ("mxfp8", "trtllm-ranks"):
+        assert not plan(model, **settings).ok
+        return
+    report = convert(model, out, **settings)
+    tokens = random_tokens()
+    expected, (source, written) = transformers_logits(model, tokens), our_logits(out, tokens)
+    assert distance(source, expected) < 1e-5
+    assert distance(written, expected) < LARGEST_ERROR.get(format, 0.55)
+    sizes = {path.name: path.stat().st_size for path in out.iterdir() if not path.name.startswith("weightsmith")}
+    assert report.files == sizes
+
+
+def test_the_reported_quality_is_what_transformers_gives(llama, tmp_path, out):
+    convert(llama, out, format="int4_wo", runtime="transformers")
+    text = " ".join(f"Ship {n} left the harbour at dawn." for n in range(200))
+    (tmp_path / "text.txt").write_text(text)
+    quality = weightsmith.verify(out, tmp_path / "text.txt").quality
+
+    tokens = torch.tensor(AutoTokenizer.from_pretrained(llama)(text).input_ids[: 8 * 64]).view(8, 64)
+    source, written = (transformers_logits(path, tokens)[:, :-1].flatten(0, 1).log_softmax(-1) for path in (llama, out))
+    kl = torch.nn.functional.kl_div(written, source, log_target=True, reduction="batchmean")
+    perplexity = torch.nn.functional.nll_loss(written, tokens[:, 1:].flatten()).exp()
+    assert (quality.kl, quality.perplexity) == pytest.approx((float(kl), float(perplexity)), rel=5e-3)
+    assert quality.top1 == pytest.approx(float((source.argmax(-1) == written.argmax(-1)).float().mean()), abs=0.01)
+
+
+def test_rope_scaling_reaches_the_layers(own_llama, out):
+    edit_config(own_llama, rope_parameters={"rope_type": "linear", "factor": 8.0, "rope_theta": 500.0})
+    convert(own_llama, out, format="full_prec")
+    assert distance(our_logits(out, random_tokens())[1], transformers_logits(own_llama, random_tokens())) < 1e-5
+
+
+@pytest.mark.parametrize("format", ["fp8", "int4_awq"])
+def test_a_saved_recipe_gives_the_same_bytes(format, llama, tmp_path, out):
+    convert(llama, out, format=format, calibration=QUICK | {"seed": 3})
+    weightsmith.convert(weightsmith.load_recipe(out), tmp_path / "again")
+    assert weight_bytes(out) == weight_bytes(tmp_path / "again")
+
+
+@pytest.mark.parametrize("settings", [{"format": "fp8"}, {"format": "int4_awq"}, {"format": "int8_wo"}])
+def test_an_interrupted_job_resumes_to_the_same_bytes(settings, deep_llama, tmp_path, out, always_bookmark):
+    convert(deep_llama, tmp_path / "whole", calibration=QUICK, **settings)
+    with pytest.raises(KeyboardInterrupt):
+        convert(deep_llama, out, calibration=QUICK, on_event=interrupt_at(4), **settings)
+    assert not out.exists()
+    events = []
+    convert(deep_llama, out, calibration=QUICK, on_event=events.append, **settings)
+    assert next(event.done for event in events if getattr(event, "stage", "") == "convert") == 4
+    assert weight_bytes(out) == weight_bytes(tmp_path / "whole")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "whole"]
+
+
+def test_a_changed_recipe_starts_afresh(deep_llama, out, always_bookmark):
+    with pytest.raises(KeyboardInterrupt):
+        convert(deep_llama, out, format="int4_awq", calibration=QUICK, on_event=interrupt_at(4))
+    events = []
+    convert(deep_llama, out, format="int4_awq", calibration=QUICK | {"seed": 1}, on_event=events.append)
+    assert not [event for event in events if isinstance(event, Notice) and "Resuming" in event.text]
+
+
+def test_an_earlier_output_survives_until_its_replacement_is_complete(llama, out, monkeypatch):
+    convert(llama, out, format="full_prec")
+    before = weight_bytes(out)
+
+    def full_disk(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoint.CheckpointWriter, "write", full_disk)
+        with pytest.raises(Failed, match="disk is full"):
+            convert(llama, out, format="int8_wo", overwrite=True)
+    assert weight_bytes(out) == before
+    convert(llama, out, format="int8_wo", overwrite=True)
+    assert read_json(out / "weightsmith-report.json")["format"] == "int8_wo"
+
+
+def test_two_jobs_cannot_share_an_output(llama, out):
+    with staging.Staging(out, "another job"), pytest.raises(Refused, match="Another job is writing"):
+        convert(llama, out, format="full_prec")
+
+
+def test_a_broken_result_fails_the_job_and_is_kept_aside(llama, tmp_path, out, monkeypatch):
+    write = checkpoint.CheckpointWriter.write
+
+    def write_wrongly(writer, block, tensors):
+        if "head" in tensors:
+            tensors["head"]["weight"] *= -20
+        write(writer, block, tensors)
+
+    monkeypatch.setattr(checkpoint.CheckpointWriter, "write", write_wrongly)
+    with pytest.raises(Failed, match=r"broken.*out\.broken"):
+        convert(llama, out, format="full_prec", verify=True)
+    assert [path.name for path in tmp_path.iterdir()] == ["out.broken"]
+
+
+def test_verify_reads_the_files_and_not_the_report(llama, out):
+    report = convert(llama, out, format="fp8", calibration=QUICK, verify=True)
+    assert weightsmith.verify(out).quality == report.quality
+    tensors = load_file(out / "model.safetensors", backend="pread")
+    tensors["model.layers.0.mlp.down_proj.input_scale"] /= 1000
+    save_file(tensors, out / "model.safetensors")
+    assert weightsmith.verify(out).quality.kl > 5 * report.quality.kl
+    del tensors["model.norm.weight"]
+    save_file(tensors, out / "model.safetensors")
+    with pytest.raises(weightsmith.WeightsmithError, match=r"model\.norm\.weight"):
+        weightsmith.verify(out)
+
+
+@pytest.mark.parametrize("format", ["fp8", "int4_awq"])
+def test_earlier_layers_are_freed_before_the_next_is_read(format, deep_llama, out, monkeypatch):
+    alive, counts = weakref.WeakSet(), []
+    read, load = SourceWeights.read, runner.Runner.load
+
+    def counting_read(*arguments):
+        counts.append(len(alive))
+        return read(*arguments)
+
+    def tracked_load(*arguments):
+        loaded = load(*arguments)
+        alive.update(linear.weight for linear in loaded.linears.values())
+        return loaded
+
+    monkeypatch.setattr(SourceWeights, "read", counting_read)
+    monkeypatch.setattr(runner.Runner, "load", tracked_load)
+    gc.disable()  # whatever waits for the collector would pile up on a GPU
+    try:
+        convert(deep_llama, out, format=format, calibration=QUICK, verify=True)
+    finally:
+        gc.enable()
+    assert len(counts) == 16
+    assert max(counts) <= 1
+
+
+def test_a_format_without_calibration_never_runs_the_model(llama, out, monkeypatch):
+    monkeypatch.delattr(runner.Runner, "__init__")
+    monkeypatch.delattr(layer_loop.BlockQuantizer, "measure")
+    assert convert(llama, out, format="mxfp8").calibration_tokens == 0

@@ -1,0 +1,73 @@
+"""The Hub's client reads its address when it is imported, so these tests run the command."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from support.command import weightsmith
+from support.hub import COMMIT
+from weightsmith import jobs, load_recipe
+
+NAME = "owner/tiny"
+QUICKLY = ("--format", "full_prec", "--no-verify")
+
+
+@pytest.fixture
+def served(hub, own_llama):
+    shutil.copy(own_llama / "model.safetensors", own_llama / "consolidated.safetensors")
+    (own_llama / "pytorch_model.bin").write_bytes(b"a second copy of the weights")
+    hub.repositories[NAME] = own_llama
+    return hub
+
+
+def test_the_plan_is_exact_without_weights_and_the_job_fetches_only_what_it_needs(served, out):
+    planned = json.loads(weightsmith("plan", NAME, *QUICKLY, "--json").stdout)
+    assert served.downloads == ["config.json"]
+
+    weightsmith("convert", NAME, "-o", out, *QUICKLY)
+    assert planned["files"] == {name: (out / name).stat().st_size for name in planned["files"]}
+    assert not {"consolidated.safetensors", "pytorch_model.bin"} & set(served.downloads)
+    assert load_recipe(out).revision == COMMIT
+    downloaded = [event.done for event in jobs.find_job().follow() if getattr(event, "stage", "") == "download"]
+    assert len(downloaded) > 2
+    assert downloaded[-1] == planned["download_bytes"] > 0
+
+
+def test_offline_uses_a_warm_cache_and_explains_a_cold_one(served, tmp_path):
+    cache = ("--cache-dir", tmp_path / "cache")
+    assert "not in the cache" in weightsmith("inspect", NAME, "--offline", *cache, exit_code=2).stderr
+    weightsmith("convert", NAME, "-o", "first", *QUICKLY, *cache)
+    served.status = 503
+    assert "cached copy" in weightsmith("convert", NAME, "-o", "second", "--offline", *QUICKLY, *cache).stderr
+    assert "cached copy" in weightsmith("plan", NAME, *cache).stderr
+    assert load_recipe("second").revision == COMMIT
+
+
+def test_each_refusal_has_its_own_message(served):
+    assert "does not have it" in weightsmith("inspect", "owner/other", exit_code=2).stderr
+    assert "no revision 'v9'" in weightsmith("inspect", NAME, "--revision", "v9", exit_code=2).stderr
+    served.status = 403
+    assert "status 403" in weightsmith("inspect", NAME, exit_code=2).stderr
+
+
+def test_a_token_opens_a_gated_model_and_is_stored_nowhere(served, out):
+    served.tokens[NAME] = token = "a-made-up-token"
+    assert "gated" in weightsmith("inspect", NAME, exit_code=2).stderr
+    weightsmith("convert", NAME, "-o", out, "--token", token, "--detach", *QUICKLY)
+    weightsmith("attach")
+    written = [*out.iterdir(), *Path(os.environ["XDG_STATE_HOME"]).rglob("*.*")]
+    assert not [path for path in written if token.encode() in path.read_bytes()]
+
+
+def test_a_hub_dataset_is_streamed_and_pinned(hub, llama, tmp_path, out):
+    (folder := tmp_path / "dataset").mkdir()
+    rows = (json.dumps({"id": n, "story": f"Story number {n} is about a lighthouse."}) for n in range(200))
+    (folder / "validation.jsonl").write_text("\n".join(rows))
+    hub.repositories["owner/stories"] = folder
+    data = ("--calib", "owner/stories", "--calib-split", "validation", "--calib-column", "story", "--calib-samples", 4)
+    report = weightsmith("convert", llama, "-o", out, "--format", "int4_awq", "--no-verify", "--json", *data).stdout
+    assert json.loads(report)["calibration_tokens"] == 4 * 64
+    assert load_recipe(out).calibration.revision == COMMIT

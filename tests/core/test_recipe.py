@@ -1,0 +1,76 @@
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from weightsmith import Recipe, Refused, load_recipe, save_recipe
+
+CLEAN = "version: 1\nmodel: owner/name\nformat: int4_awq\ntp: 2\ncalibration:\n  samples: 8\n"
+
+
+def load(tmp_path, content):
+    (tmp_path / "r.yaml").write_bytes(content.encode() if isinstance(content, str) else content)
+    return load_recipe(tmp_path / "r.yaml")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n\r\n"),
+        CLEAN.replace("format: int4_awq", "Format: INT4-AWQ  # as typed").replace("samples", "SAMPLES"),
+        CLEAN.replace("2", "'2'") + "kv_cache: none\nruntime:\n",
+    ],
+)
+def test_a_recipe_as_people_save_it_equals_the_clean_one(content, tmp_path):
+    expected = Recipe(model="owner/name", format="int4_awq", tp=2, calibration={"samples": 8})
+    assert load(tmp_path, content) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN.replace("format", "fromat"), "line 3: unknown key 'fromat'. Did you mean 'format'?"),
+        (
+            CLEAN.replace("samples", "sampels"),
+            "line 6: unknown key 'calibration.sampels'. Did you mean 'calibration.samples'",
+        ),
+        (CLEAN + "seed: 1\n", "line 7: unknown key 'seed'. Did you mean 'calibration.seed'"),
+        (CLEAN.replace("int4_awq", "int4_awk"), "line 3: format cannot be 'int4_awk'. Did you mean int4_awq?"),
+        (CLEAN.replace("tp: 2", "tp: 0"), "line 4: tp cannot be '0'"),
+        (CLEAN + "tp: 4\n", "line 7: 'tp' is given twice"),
+        (CLEAN.replace("version: 1", "version: 2"), "upgrade it"),
+        ("format: fp8\n", "'model' is missing"),
+        ("model: [unclosed\n", "not valid YAML"),
+        ("just words\n", "is not a recipe"),
+        ("model: a\ncalibration: &loop\n  data: *loop\n", "nested too deeply"),
+        (b"model: caf\xe9\n", "Save it as UTF-8"),
+    ],
+)
+def test_a_mistake_gets_its_line_and_its_fix(content, message, tmp_path):
+    with pytest.raises(Refused) as refusal:
+        load(tmp_path, content)
+    assert message in str(refusal.value)
+
+
+def test_yaml_does_not_reinterpret_names(tmp_path):
+    recipe = load(tmp_path, "model: off\nrevision: 0123456\ngpu: 8.90\n")
+    assert (recipe.model, recipe.revision, recipe.gpu) == ("off", "0123456", "8.90")
+
+
+def test_relative_inputs_are_found_beside_the_recipe(tmp_path):
+    (tmp_path / "job/weights").mkdir(parents=True)
+    assert load(tmp_path / "job", "model: weights\n").model == str(tmp_path / "job/weights")
+
+
+names = st.text(st.characters(codec="utf-8", exclude_categories=["C", "Z"]), min_size=1, max_size=12)
+
+
+@given(names, names, st.lists(names, max_size=2), st.integers(1, 64), st.booleans(), st.none() | st.floats(0, 1))
+def test_any_recipe_survives_saving_and_loading(model, revision, exclude, tp, verify, alpha):
+    recipe = Recipe(model=f"owner/{model}x", revision=revision, exclude=exclude, tp=tp, verify=verify, alpha=alpha)
+    with tempfile.TemporaryDirectory() as scratch:
+        assert load_recipe(save_recipe(recipe, Path(scratch, "r.yaml"))) == recipe

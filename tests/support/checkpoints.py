@@ -1,0 +1,81 @@
+"""Making checkpoints, and looking into them."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from transformers import AutoModelForCausalLM
+
+import weightsmith
+from weightsmith.conversion.checkpoint import CheckpointReader
+from weightsmith.conversion.verification import Comparison
+from weightsmith.events import ignore
+from weightsmith.sources.tensors import SourceWeights
+
+REFERENCE = Path(__file__).parents[1] / "reference"
+QUICK = {"samples": 8, "length": 64}
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text())
+
+
+def recipe_for(model, **settings):
+    return weightsmith.Recipe.of({"model": str(model), "verify": False, "device": "cpu"} | settings)
+
+
+def convert(model, output, *, on_event=ignore, overwrite=False, **settings):
+    return weightsmith.convert(recipe_for(model, **settings), output, on_event=on_event, overwrite=overwrite)
+
+
+def plan(model, **settings):
+    return weightsmith.plan(recipe_for(model, **settings))
+
+
+def digest(tensor):
+    return hashlib.sha256(tensor.reshape(-1).contiguous().view(torch.uint8).numpy()).hexdigest()[:16]
+
+
+def described(path):
+    """As in the reference data: each tensor's dtype, shape and digest."""
+    with safe_open(path, "pt") as file:
+        views = {name: file.get_slice(name) for name in file.offset_keys()}
+        return {name: [v.get_dtype(), v.get_shape(), digest(file.get_tensor(name))] for name, v in views.items()}
+
+
+def weight_bytes(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).glob("*.safetensors")}
+
+
+def _replanned(folder):
+    return weightsmith.plan(weightsmith.load_recipe(folder).changed(output=None))
+
+
+def read_back(folder):
+    planned = _replanned(folder)
+    reader = CheckpointReader(Path(folder), planned.layout)
+    return [reader.read(block, torch.device("cpu")) for block in planned.layout.blocks]
+
+
+@torch.no_grad()
+def our_logits(folder, tokens):
+    """Of the source and of the checkpoint, as verification computes them."""
+    planned = _replanned(folder)
+    comparison = Comparison(
+        planned.model, SourceWeights(planned.model), planned.layout, Path(folder), torch.device("cpu")
+    )
+    return [torch.cat(parts).view(*tokens.shape, -1) for parts in zip(*comparison.logits(tokens, ignore), strict=True)]
+
+
+@torch.no_grad()
+def transformers_logits(folder, tokens):
+    model, info = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert not info["missing_keys"]
+    assert not [name for name in info["unexpected_keys"] if not name.endswith(".attn.bias")]
+    return model(tokens).logits.float()
+
+
+def distance(found, expected):
+    return float((found - expected).norm() / expected.norm())
