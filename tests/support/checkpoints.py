@@ -70,8 +70,8 @@ def our_logits(folder, tokens):
 
 
 @torch.no_grad()
-def transformers_logits(folder, tokens):
-    model, info = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+def transformers_logits(folder, tokens, dtype=None):
+    model, info = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype or "float32", output_loading_info=True)
     assert not info["missing_keys"]
     assert not [name for name in info["unexpected_keys"] if not name.endswith(".attn.bias")]
     return model(tokens).logits.float()

@@ -56,4 +56,6 @@ def calibrate_with_modelopt(
     with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
         quantization.quantize(loaded, preset, lambda _: run_samples())
     quantizers: dict[Role, Any] = {role: loaded.linears[role].input_quantizer for role in groups}
-    return {role: Calibrated(q.pre_quant_scale, q.amax if q.is_enabled else None) for role, q in quantizers.items()}
+    found = {role: Calibrated(q.pre_quant_scale, q.amax if q.is_enabled else None) for role, q in quantizers.items()}
+    loaded.to_empty(device="meta")  # ModelOpt leaves reference cycles, which would keep the weights in memory
+    return found

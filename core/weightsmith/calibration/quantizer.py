@@ -13,9 +13,10 @@ from ..recipe import MethodName, Recipe
 from ..targets.codec import BlockTensors
 from ..targets.layout import BlockLayout
 from .folding import Smoother
-from .gram_method import fit_weights, search_pre_scale, token_weights
+from .gram_method import fit_weights
 from .modelopt_method import Calibrated, calibrate_with_modelopt
 from .runner import LoadedBlock, Runner
+from .smoothing import search_pre_scale
 from .statistics import CacheStatistics, InputStatistics
 
 
@@ -75,18 +76,11 @@ class BlockQuantizer:
         self, loaded: LoadedBlock, measured: Measurements, tokens: int
     ) -> list[torch.utils.hooks.RemovableHandle]:
         device, with_gram = next(loaded.parameters()).device, self.method == "gram"
-        weights: list[Tensor | None] = [None]
         hooks = []
-        if with_gram:
-            hooks.append(
-                loaded.register_forward_pre_hook(lambda _, args: weights.__setitem__(0, token_weights(args[0])))
-            )
         for feed in self._feeds if self.method else ():
             linear = loaded.linears[feed.linears[0]]
             inputs = measured.inputs[feed] = InputStatistics(linear.in_features, device, tokens, with_gram=with_gram)
-            hooks.append(
-                linear.register_forward_pre_hook(lambda _, args, inputs=inputs: inputs.add(args[0], weights[0]))
-            )
+            hooks.append(linear.register_forward_pre_hook(lambda _, args, inputs=inputs: inputs.add(args[0])))
         if self.layout.cache:
             loaded.cache_hook = measured.cache = CacheStatistics(device)
         return hooks
@@ -142,11 +136,11 @@ class BlockQuantizer:
                 tensors[role]["input_scale"] = static_scale(scheme.inputs, self._input_peak(feed, measured, pre_scale))
 
     def _input_peak(self, feed: Feed, measured: Measurements, pre_scale: Tensor) -> Tensor:
+        """ModelOpt measures under each linear's own pre-scale; the range also has to cover the one that is stored."""
         found = [measured.modelopt[role] for role in feed.linears if role in measured.modelopt]
-        if found and all(linear.pre_scale is None and linear.input_peak is not None for linear in found):
-            return torch.stack([linear.input_peak for linear in found if linear.input_peak is not None]).amax()
-        # A smoothed range has to follow the pre-scale that is stored: ModelOpt measured it under each linear's own.
-        return (measured.inputs[feed].peak * pre_scale).amax()
+        is_smoothed = bool((pre_scale != 1).any())
+        theirs = [f.input_peak for f in found if f.input_peak is not None and is_smoothed == (f.pre_scale is not None)]
+        return torch.stack([(measured.inputs[feed].peak * pre_scale).amax(), *theirs]).amax()
 
 
 def _modelopt_pre_scale(feed: Feed, measured: Measurements) -> Tensor | None:

@@ -16,13 +16,11 @@ class InputStatistics:
         self._rows: list[Tensor] = []
         self._tokens = tokens
 
-    def add(self, inputs: Tensor, token_weights: Tensor | None = None) -> None:
+    def add(self, inputs: Tensor) -> None:
         rows = inputs.flatten(0, -2)
         torch.maximum(self.peak, rows.abs().amax(0), out=self.peak)
         if self._lower_gram is None:
             return
-        if token_weights is not None:
-            rows = rows * token_weights.flatten()[:, None]
         # An odd stride does not keep landing on the same positions of the windows.
         self._rows.append(rows[:: self._tokens // _SAMPLE_ROWS | 1].clone())
         for start in range(0, rows.shape[1], _GRAM_STRIP):  # the matrix is symmetric, so half of it is enough
@@ -33,6 +31,12 @@ class InputStatistics:
     def gram(self) -> Tensor:
         assert self._lower_gram is not None
         return self._lower_gram.tril() + self._lower_gram.tril(-1).T
+
+    @property
+    def energy(self) -> Tensor:
+        """The mean square of each channel."""
+        assert self._lower_gram is not None
+        return self._lower_gram.diagonal()
 
     @property
     def sample(self) -> Tensor:

@@ -56,21 +56,21 @@ class LayerLoop:
         return hidden
 
     def _read(self, layout: BlockLayout) -> BlockTensors:
-        """In the checkpoint's type, and padded with zeros to the layout's sizes."""
+        """Padded with zeros to the layout's sizes, and still in the source's type, so that nothing is rounded twice."""
         block, dtype = layout.block, getattr(torch, layout.dtype)
         stored = {piece.role for entry in layout.entries for piece in entry.pieces}
         modules = [module for module in block.modules if module.role in stored]
         tensors = self.source.read(block, self.device, modules)
         for module in modules:
             for content, value in tensors[module.role].items():
-                if not is_finite(cast := value.to(dtype)):
+                if not is_finite(value.to(dtype)):
                     name = f"{block.path(module)}.{content}"
                     if is_finite(value):
                         raise Failed(f"{name} has values too large for {layout.dtype}.", "Use --dtype bfloat16.")
                     raise Failed(
                         f"The source's {name} holds NaN or infinity.", "Get the model again, or another revision."
                     )
-                margins = [wanted - size for wanted, size in zip(module.shape, cast.shape, strict=False)]
+                margins = [wanted - size for wanted, size in zip(module.shape, value.shape, strict=False)]
                 padding = [side for margin in reversed(margins) for side in (0, margin)]
-                tensors[module.role][content] = torch.nn.functional.pad(cast, padding) if any(margins) else cast
+                tensors[module.role][content] = torch.nn.functional.pad(value, padding) if any(margins) else value
         return tensors

@@ -92,12 +92,13 @@ def round_weight(scheme: Scheme, weight: Tensor, peak: Tensor | None = None) -> 
 
 
 def _round_like_trtllm(numbers: Numbers, weight: Tensor) -> ModuleTensors:
-    groups, reach = in_groups(weight, numbers.group), 2 ** (BITS[numbers.element] - 1)
+    dtype = getattr(torch, numbers.scale_type)
+    groups, reach = in_groups(weight.to(dtype).float(), numbers.group), 2 ** (BITS[numbers.element] - 1)
     scale = groups.abs().amax(-1, keepdim=True) / reach
     exact = torch.where(scale == 0, 0.0, groups / scale)
     whole = exact.trunc()
     codes = (whole + (exact - whole).mul(2).trunc()).clamp(-reach, reach - 1)
-    return {"weight": codes.flatten(-2), "scale": scale[..., 0].to(getattr(torch, numbers.scale_type)).float()}
+    return {"weight": codes.flatten(-2), "scale": scale[..., 0].to(dtype).float()}
 
 
 def as_multiplied(scheme: Scheme, real: Tensor, global_scale: Tensor | None) -> Tensor:

@@ -25,8 +25,8 @@ class Numbers:
     scale_type: Literal["float32", "float16", "bfloat16", "e4m3", "e8m0"] = "float32"
     clamp: float | None = None
     smallest_scale: float = 0.0
-    # TensorRT-LLM's own rounding: the scale is max / 2^(bits-1), halves round away from zero, and the codes
-    # are chosen before the scale is cast.
+    # TensorRT-LLM's own rounding: the weights are cast first, the scale is max / 2^(bits-1), halves round away
+    # from zero, and the codes are chosen before the scale is cast.
     like_trtllm: bool = False
 
 

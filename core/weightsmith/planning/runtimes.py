@@ -145,8 +145,9 @@ _RUNTIMES = (
         "Hugging Face's library, on one device: for trying a checkpoint out, more than for serving it.",
         {
             "full_prec": Support(_CT + _MO),
-            **dict.fromkeys(("fp8", "fp8_dynamic", "mxfp8", "nvfp4", "int8_wo", "int8_sq"), Support(_CT)),
+            **dict.fromkeys(("fp8", "fp8_dynamic", "int8_wo", "int8_sq"), Support(_CT)),
             **dict.fromkeys(("int4_wo", "int4_awq", "w4a8_awq"), Support(_CT)),
+            **dict.fromkeys(("mxfp8", "nvfp4"), Support(_CT, dtype="bfloat16")),  # it unpacks these to nothing else
         },
         {"fp8": Support(_CT)},
         splits=False,

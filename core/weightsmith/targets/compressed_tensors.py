@@ -1,6 +1,5 @@
 """The compressed-tensors layout, which vLLM, SGLang and transformers read."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -10,7 +9,7 @@ from ..formats.catalogue import CACHE_FORMATS, FORMATS, smoothquant_scheme
 from ..formats.scheme import BITS, Numbers, Scheme
 from ..recipe import FormatName
 from .hugging_face import UNASSIGNED, HuggingFaceLayout, Linears, cache_problems, misfits
-from .layout import CACHE_PIECE, Dialect, Entry, Field, Request, Target
+from .layout import CACHE_PIECE, Dialect, Entry, Field, Layout, Request, Target
 
 _FP8_CODES = Field("weight", "weight", "F8_E4M3")
 _SCALE = Field("weight_scale", "scale")
@@ -75,13 +74,10 @@ def _arguments(numbers: Numbers, *, is_input: bool) -> dict[str, Any]:
 
 
 def _describe(request: Request, linears: Linears) -> tuple[dict[str, Any], dict[str, Any]]:
-    architecture = request.architecture
-    head = architecture.head_block.module("head").path
+    head = request.architecture.head_block.module("head").path
     targets: dict[Dialect, list[str]] = {}
     if body := next((dialect for path, dialect in linears.quantized.items() if path != head), None):
-        # Named outright, a Conv1D makes transformers raise; under "Linear" it would load the raw codes as weights.
-        conv1d = [rf"re:.*\.{re.escape(module.path)}$" for module in architecture.layer if module.transposed]
-        targets[body] = conv1d or ["Linear"]
+        targets[body] = ["Linear"]
     if head in linears.quantized:
         targets.setdefault(linears.quantized[head], []).append(f"re:.*{head}$")
     groups = {
@@ -107,4 +103,14 @@ def _describe(request: Request, linears: Linears) -> tuple[dict[str, Any], dict[
 
 
 _LAYOUT = HuggingFaceLayout(_dialect, _cache_entries, _describe)
-COMPRESSED_TENSORS = Target("compressed-tensors", "compressed-tensors", (), cache_problems, misfits, _LAYOUT.lay_out)
+
+
+def _lay_out(request: Request) -> Layout:
+    layout = _LAYOUT.lay_out(request)
+    if any(m.transposed and m.role in block.schemes for block in layout.blocks for m in block.block.modules):
+        warning = "Do not load these files with transformers: it takes quantized Conv1D layers for floats, and writes noise."
+        return replace(layout, warnings=(*layout.warnings, warning))
+    return layout
+
+
+COMPRESSED_TENSORS = Target("compressed-tensors", "compressed-tensors", (), cache_problems, misfits, _lay_out)

@@ -32,8 +32,6 @@ _NAMES: dict[Role, str] = {
 }
 # A list of exclusions replaces the loader's own, so ours has to repeat them.
 _USUALLY_EXCLUDED = ("*lm_head", "*router", "*vocab_embedding", "*position_embedding", "*block_embedding")
-# The engine multiplies by these two separately, so each keeps its own per-tensor scale.
-_SEPARATE_ROLES = ("mlp_activated", "mlp_linear")
 
 
 def _lay_out(request: Request) -> Layout:
@@ -101,8 +99,6 @@ def _storage(
     scheme, fields = dialect.applied(block, module)
     if is_plugin(dialect) and _NAMES[module.role] == _QKV:
         fields = tuple(replace(field, form="row") if field.holds == "scale" else field for field in fields)
-    if module.role in _SEPARATE_ROLES:
-        scheme = replace(scheme, shares_scale=False)
     assert module.columns
     if module.columns.kind != "whole":
         # A rank sees only its own columns, so what it takes from a whole row it takes from that share of it.

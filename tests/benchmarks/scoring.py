@@ -1,0 +1,67 @@
+"""Score any tool's files in ModelOpt's layout: transformers runs the whole model, with the numbers that the files hold."""
+
+import copy
+from functools import partial
+
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+
+from weightsmith.formats.catalogue import FORMATS
+from weightsmith.formats.packing import unpack_fp4, unpack_row_pairs
+from weightsmith.formats.rounding import dequantize, round_activations
+
+
+class Scorer:
+    def __init__(self, model_id, texts):
+        self.source = AutoModelForCausalLM.from_pretrained(model_id, dtype=torch.float32).eval().requires_grad_(False)
+        self.texts = texts
+        self.expected = {name: list(log_odds(self.source, tokens)) for name, tokens in texts.items()}
+
+    def score(self, model):
+        """For each text: the mean KL from the source, perplexity, and top-1 agreement."""
+        scores = {}
+        for name, tokens in self.texts.items():
+            sums = torch.zeros(3, dtype=torch.float64)
+            for window, expected, found in zip(tokens, self.expected[name], log_odds(model, tokens), strict=True):
+                sums[0] += (expected.exp() * (expected - found)).sum()
+                sums[1] -= found.gather(1, window[1:, None]).sum()
+                sums[2] += (expected.argmax(-1) == found.argmax(-1)).sum()
+            kl, loss, top1 = sums / tokens[:, 1:].numel()
+            scores[name] = {"kl": float(kl), "perplexity": float(loss.exp()), "top1": float(top1)}
+        return scores
+
+    def load(self, folder, format_name, group_size):
+        model, stored = copy.deepcopy(self.source), load_file(folder / "model.safetensors")
+        for path, module in model.named_modules():
+            if f"{path}.weight_scale" in stored:
+                fields = {name.rpartition(".")[2]: stored.pop(name) for name in list(stored) if is_field(name, path)}
+                install(module, FORMATS[format_name].with_group(group_size), fields)
+        # Whatever is left has to be a plain parameter, so that no scale goes unread.
+        assert not model.load_state_dict(stored, strict=False).unexpected_keys
+        return model
+
+
+def log_odds(model, tokens):
+    return (model(window[None], use_cache=False).logits[0, :-1].log_softmax(-1) for window in tokens)
+
+
+def is_field(name, path):
+    return name.rpartition(".")[0] == path and not name.endswith(".bias")
+
+
+def install(linear, scheme, fields):
+    oriented = torch.t if isinstance(linear, Conv1D) else torch.clone
+    unpack = {"int4": unpack_row_pairs, "fp4": unpack_fp4}.get(scheme.weights.element, torch.Tensor.float)
+    codes, scale = unpack(oriented(fields["weight"]).contiguous()), fields["weight_scale"].float()
+    if scheme.weights.scale_type == "e8m0":
+        scale = torch.exp2(scale - 127)
+    tensors = {"weight": codes, "scale": scale.reshape(1 if scheme.weights.per_tensor else len(codes), -1)}
+    linear.weight.data = oriented(dequantize(scheme, tensors | {"global_scale": fields.get("weight_scale_2")}))
+    linear.register_forward_pre_hook(partial(served_input, scheme, fields))
+
+
+def served_input(scheme, fields, linear, arguments):
+    inputs = arguments[0] * fields.get("pre_quant_scale", 1)
+    return round_activations(scheme.inputs, inputs, fields.get("input_scale")) if scheme.inputs else inputs
