@@ -1,4 +1,4 @@
-"""Score any tool's files in ModelOpt's layout: transformers runs the whole model, with the numbers that the files hold."""
+"""Score any tool's files in ModelOpt's layout: transformers runs the whole model with the numbers in them."""
 
 import copy
 from functools import partial

@@ -11,18 +11,16 @@ _BLOCK = 64
 
 @dataclass(frozen=True)
 class Factored:
-    """A Gram matrix, with its channels in rounding order, as (I + U) diag(cost) (I + U)^T."""
+    """A Gram matrix, with its channels in rounding order, as (I + U) D (I + U)^T with a diagonal D."""
 
     order: Tensor
     carry: Tensor  # U^T: row k says how much of each earlier column's error column k takes on
-    cost: Tensor  # of a unit of error in each channel, once the later ones have made up for it; in the input's order
 
     @classmethod
     def of(cls, gram: Tensor, order: Tensor) -> "Factored":
         backwards = order.flip(0)
         upper = torch.linalg.cholesky(gram[backwards][:, backwards]).flip(0, 1)
-        pivots = upper.diagonal()
-        return cls(order, (upper / pivots).T.contiguous(), pivots.square()[order.argsort()])
+        return cls(order, (upper / upper.diagonal()).T.contiguous())
 
 
 def round_with_feedback(

@@ -13,7 +13,7 @@ from ..recipe import MethodName, Recipe
 from ..targets.codec import BlockTensors
 from ..targets.layout import BlockLayout
 from .folding import Smoother
-from .gram_method import fit_weights
+from .gram_method import Fitter
 from .modelopt_method import Calibrated, calibrate_with_modelopt
 from .runner import LoadedBlock, Runner
 from .smoothing import search_pre_scale
@@ -127,7 +127,7 @@ class BlockQuantizer:
         if scheme.shares_scale:
             peaks = [torch.stack(peaks).amax()] * len(peaks)
         if self.method == "gram":
-            rounded = fit_weights(scheme, weights, peaks, measured.inputs[feed], pre_scale)
+            rounded = Fitter(scheme, measured.inputs[feed], pre_scale).fit(weights, peaks)
         else:
             rounded = [round_weight(scheme, weight, peak) for weight, peak in zip(weights, peaks, strict=True)]
         for role, result in zip(feed.linears, rounded, strict=True):

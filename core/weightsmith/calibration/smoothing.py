@@ -6,30 +6,47 @@ import torch
 from torch import Tensor
 
 from ..formats.rounding import dequantize, round_activations, round_weight, static_scale
-from ..formats.scheme import Scheme
+from ..formats.scheme import Element, Scheme
 from .statistics import InputStatistics
 
-K = dict(alphas=(0.5, 0.6, 0.7, 0.8, 0.9), exps=(0.0, 0.2, 0.35, 0.5, 0.7), head=1.0, wgain=1.0, pfloor=0.0, fp4w=0.0)
+_ALPHAS = (0.5, 0.6, 0.7, 0.8, 0.9)
+# Of a channel's root mean square. The first leaves the input as it is.
+_EXPONENTS: dict[Element, tuple[float, ...]] = {"int4": (0, 0.2, 0.35, 0.5, 0.7), "fp4": (0, 0.2, 0.35)}
+# FP4's small groups adapt to each token, so a slight gain on the samples is often a loss on other text.
+_FP4_ERROR_TO_BEAT = 0.7
+# A channel that was quiet on the samples may be loud on other text. This many median peaks are kept free above each.
+_HEADROOM = 1.5
 _SAMPLED_ROWS = 512
 
 
 def search_pre_scale(
-    scheme: Scheme, weights: list[Tensor], inputs: InputStatistics, feasible: Callable[[Tensor], Tensor], alpha: float | None
+    scheme: Scheme,
+    weights: list[Tensor],
+    inputs: InputStatistics,
+    feasible: Callable[[Tensor], Tensor],
+    alpha: float | None,
 ) -> Tensor:
+    """The candidate under which plain rounding changes the linears' output least."""
     stride = max(1, sum(map(len, weights)) // _SAMPLED_ROWS)
     rows = torch.cat([weight[::stride] for weight in weights]).float()
-    column_peaks = torch.stack([weight.abs().amax(0) for weight in weights]).amax(0).float()
-    candidates = [feasible(c / c.log().mean().exp()) for c in _candidates(scheme, column_peaks, inputs, alpha)]
+    if scheme.weights.element in _EXPONENTS:
+        sizes = _floored(inputs.energy.sqrt())
+        found = [sizes**-exponent for exponent in _EXPONENTS[scheme.weights.element]]
+    else:
+        found = list(_smoothquant_candidates(weights, inputs, _ALPHAS if alpha is None else (alpha,)))
+    candidates = [feasible(candidate / candidate.log().mean().exp()) for candidate in found]
     errors = torch.stack([_output_error(scheme, rows, inputs, candidate) for candidate in candidates])
+    if scheme.weights.element == "fp4":
+        errors[0] *= _FP4_ERROR_TO_BEAT
     return candidates[int(errors.argmin())]
 
 
-def _candidates(scheme: Scheme, column_peaks: Tensor, inputs: InputStatistics, alpha: float | None) -> Iterator[Tensor]:
-    if scheme.weights.element == "int8":
-        peaks, column_peaks = _floored(inputs.peak + K["pfloor"] * inputs.peak.median()), _floored(column_peaks)
-        return (column_peaks ** (1 - a) / peaks**a for a in (K["alphas"] if alpha is None else (alpha,)))
-    sizes = _floored(inputs.energy.sqrt())
-    return (sizes**-exponent * _floored(column_peaks) ** (K["fp4w"] * (exponent > 0)) for exponent in K["exps"])
+def _smoothquant_candidates(
+    weights: list[Tensor], inputs: InputStatistics, alphas: tuple[float, ...]
+) -> Iterator[Tensor]:
+    input_peaks = _floored(inputs.peak + _HEADROOM * inputs.peak.median())
+    weight_peaks = _floored(torch.stack([weight.abs().amax(0) for weight in weights]).amax(0).float())
+    return (weight_peaks ** (1 - alpha) / input_peaks**alpha for alpha in alphas)
 
 
 def _floored(sizes: Tensor) -> Tensor:
@@ -37,12 +54,13 @@ def _floored(sizes: Tensor) -> Tensor:
 
 
 def _output_error(scheme: Scheme, rows: Tensor, inputs: InputStatistics, pre_scale: Tensor) -> Tensor:
+    """Rounding errors are nearly independent between channels, so the Gram matrix's diagonal is enough here."""
     smoothed = rows / pre_scale
     weight_errors = (dequantize(scheme, round_weight(scheme, smoothed)) - smoothed).square_().sum(0)
-    error = K["wgain"] * weight_errors @ (inputs.energy * pre_scale.square())
+    error = weight_errors @ (inputs.energy * pre_scale.square())
     if scheme.inputs is None:
         return error
     sample = inputs.sample * pre_scale
-    scale = static_scale(scheme.inputs, (inputs.peak * pre_scale).amax() * K["head"]) if scheme.static_inputs else None
+    scale = static_scale(scheme.inputs, (inputs.peak * pre_scale).amax()) if scheme.static_inputs else None
     input_errors = (round_activations(scheme.inputs, sample, scale) - sample).square_().mean(0)
     return error + input_errors @ smoothed.square().sum(0)

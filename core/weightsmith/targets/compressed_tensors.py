@@ -108,7 +108,9 @@ _LAYOUT = HuggingFaceLayout(_dialect, _cache_entries, _describe)
 def _lay_out(request: Request) -> Layout:
     layout = _LAYOUT.lay_out(request)
     if any(m.transposed and m.role in block.schemes for block in layout.blocks for m in block.block.modules):
-        warning = "Do not load these files with transformers: it takes quantized Conv1D layers for floats, and writes noise."
+        warning = (
+            "Do not load these files with transformers: it takes quantized Conv1D layers for floats, and writes noise."
+        )
         return replace(layout, warnings=(*layout.warnings, warning))
     return layout
 

@@ -155,8 +155,8 @@ def test_an_output_that_would_destroy_something_is_refused(own_llama, tmp_path, 
 
 @pytest.mark.parametrize(
     ("name", "capability"),
-    [("H100", 90), ("NVIDIA A100-SXM4-80GB", 80), ("a10g", 86), ("sm_89", 89), ("12.0", 120), ("sm100", 100), ("4090", 89),
-     ("RTX4090", 89), ("RTX PRO 6000 Blackwell", 120), ("TPU", None)],
+    [("H100", 90), ("NVIDIA A100-SXM4-80GB", 80), ("a10g", 86), ("sm_89", 89), ("12.0", 120), ("sm100", 100),
+     ("4090", 89), ("RTX4090", 89), ("RTX PRO 6000 Blackwell", 120), ("TPU", None)],
 )  # fmt: skip
 def test_gpus_are_known_by_the_names_that_people_use(name, capability):
     assert capability_of(name) == capability
