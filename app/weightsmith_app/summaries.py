@@ -25,9 +25,10 @@ def model_rows(model: Inspection) -> Rows:
     download = f"{size(model.download_bytes)} to download" if model.download_bytes else "on this machine"
     return [
         ("Model", model.model + (f" at {model.revision[:8]}" if model.revision else "")),
-        ("Family", model.family),
+        ("Family", model.title + (", by the general path" if model.general else "")),
         ("Parameters", f"{count / 1e9:.2f} billion" if count >= 1e9 else f"{count / 1e6:.1f} million"),
         ("Layers", f"{model.layers}, hidden size {model.hidden_size}, intermediate size {model.intermediate_size}"),
+        *([("Experts", f"{model.experts} in a layer")] if model.experts else []),
         ("Attention", f"{model.heads} heads of size {model.head_size}, {model.kv_heads} KV heads"),
         ("Vocabulary", f"{model.vocabulary:,} tokens" + (", head tied to the embedding" if model.tied else "")),
         ("Context", f"{model.positions:,} tokens"),
@@ -36,7 +37,7 @@ def model_rows(model: Inspection) -> Rows:
 
 
 def plan_rows(plan: Plan) -> Rows:
-    recipe, settings = plan.recipe, plan.recipe.calibration
+    recipe, settings, native = plan.recipe, plan.recipe.calibration, plan.model.family.native
     details = (
         ("groups of", recipe.group_size),
         ("head in", recipe.lm_head),
@@ -50,7 +51,7 @@ def plan_rows(plan: Plan) -> Rows:
             "Runtime",
             f"{RUNTIMES[plan.runtime].title if plan.runtime else 'none known'}, TP {recipe.tp} x PP {recipe.pp}",
         ),
-        ("Target", str(recipe.target)),
+        ("Target", f"{recipe.target}, as {native.title}" if recipe.native and native else str(recipe.target)),
         ("Format", ", ".join([recipe.format, *extras])),
     ]
     if plan.data:

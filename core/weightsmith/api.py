@@ -23,6 +23,9 @@ class Inspection:
     model: str
     revision: str | None
     family: str
+    title: str
+    variant: str | None
+    general: bool  # no family is declared for it, so transformers' class was surveyed
     parameters: int  # tied weights count once
     layers: int
     heads: int
@@ -30,6 +33,7 @@ class Inspection:
     head_size: int
     hidden_size: int
     intermediate_size: int
+    experts: int
     vocabulary: int
     positions: int
     tied: bool
@@ -47,6 +51,9 @@ class Inspection:
             model=model.repository.name,
             revision=model.repository.commit,
             family=model.family.name,
+            title=model.family.title,
+            variant=model.family.variant,
+            general=model.family.is_general,
             parameters=architecture.parameters,
             layers=architecture.layers,
             heads=architecture.heads,
@@ -54,6 +61,7 @@ class Inspection:
             head_size=architecture.head_size,
             hidden_size=architecture.hidden,
             intermediate_size=architecture.inner,
+            experts=architecture.experts,
             vocabulary=architecture.vocabulary,
             positions=architecture.positions,
             tied=architecture.tied,
@@ -69,9 +77,11 @@ class Inspection:
         return asdict(self)
 
 
-def inspect(model: str | Path, *, revision: str | None = None, access: HubAccess = DEFAULT_ACCESS) -> Inspection:
+def inspect(
+    model: str | Path, *, revision: str | None = None, variant: str | None = None, access: HubAccess = DEFAULT_ACCESS
+) -> Inspection:
     """What a model is, from its config and tensor headers. No weights are downloaded."""
-    return Inspection.of(open_model(str(model), revision, access=access))
+    return Inspection.of(_open(Recipe.of({"model": str(model), "revision": revision, "variant": variant}), access))
 
 
 def plan(recipe: Recipe, *, overwrite: bool = False, access: HubAccess = DEFAULT_ACCESS) -> Plan:
@@ -121,9 +131,9 @@ def verify(
     from .conversion.engine import verify_folder
 
     quality = verify_folder(planned, folder, absolute(text) if text else None, access, on_event)
-    command = serving_command(planned.runtime, recipe, str(folder))
+    command = serving_command(planned.runtime, recipe, planned.model, str(folder))
     return report.model_copy(update={"quality": quality, "output": str(folder), "command": command})
 
 
 def _open(recipe: Recipe, access: HubAccess) -> Model:
-    return open_model(recipe.model, recipe.revision, recipe.tokenizer, access)
+    return open_model(recipe.model, recipe.revision, recipe.tokenizer, access, recipe.variant)

@@ -1,7 +1,8 @@
 """The vocabulary that families speak and everything else reads: modules, their roles, and how they feed each other."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from math import prod
 from typing import Any, Literal, NamedTuple
 
@@ -10,21 +11,37 @@ from .errors import Problem
 Role = Literal[
     "embedding",
     "position_embedding",
+    "block_embedding",  # GLM-10B's second table of positions
+    "embedding_norm",
     "attention_norm",
     "query",
     "key",
     "value",
+    "key_value",
     "qkv",
+    "query_norm",
+    "key_norm",
+    "attention_inner_norm",  # before the output projection
     "attention_out",
+    "attention_out_norm",  # after it
     "mlp_norm",
+    "router",
+    "shared_gate",  # weighs the output of the expert that every token visits
     "mlp_activated",  # the branch that goes through the activation function
     "mlp_linear",  # the branch that multiplies it, in a gated MLP
+    "mlp_both",  # those two as one matrix, in that order
+    "mlp_inner_norm",
     "mlp_out",
-    "cache",  # holds no weights, only the scales of a quantized KV cache
+    "mlp_out_norm",
     "final_norm",
     "head",
+    "other",
 ]
-SpanKind = Literal["whole", "heads", "kv_heads", "inner", "vocabulary"]
+Key = str  # a module's name within its block
+CACHE: Key = "cache"  # holds no weights, only the scales of a quantized KV cache
+# "inner" is the one width that may be padded with zeros; "fixed_inner" is divided like it, but never padded.
+SpanKind = Literal["whole", "heads", "kv_heads", "inner", "fixed_inner", "vocabulary"]
+Expert = int | Literal["shared"] | None
 
 
 class Span(NamedTuple):
@@ -37,119 +54,241 @@ class Span(NamedTuple):
 @dataclass(frozen=True)
 class Module:
     role: Role
-    path: str  # as transformers names it in memory, from its block
-    kind: Literal["linear", "norm", "table"]
-    rows: tuple[Span, ...]
+    path: str  # as the source's files name it, from its block
+    # A "small" linear is never quantized. A "tensor" is any other parameter, with `path` as its whole name.
+    kind: Literal["linear", "small", "norm", "table", "tensor"]
+    rows: tuple[Span, ...] = ()
     columns: Span | None = None
     bias: bool = False
     transposed: bool = False  # the source stores [in, out]; everywhere else a linear is [out, in]
+    groups: int = 1  # the spans of its rows take turns this many times, as in a QKV matrix stored by head
+    offset: float = 0  # a norm's gain is its weight plus this
+    unit_rows: bool = False  # the model uses each row divided by its length
+    expert: Expert = None
+    # Its place in the class that runs it, where that differs from `path`; one for each span, if split there.
+    runs_as: tuple[str, ...] = ()
+    dimensions: tuple[int, ...] = ()  # of a "tensor"
+    kept_type: str | None = None  # a "tensor" that is not cast: its safetensors type
+
+    @cached_property
+    def key(self) -> Key:
+        if self.role == "other":
+            return self.path
+        return self.role if self.expert is None else f"{self.role}.{self.expert}"
 
     @property
+    def places(self) -> tuple[str, ...]:
+        return self.runs_as or (self.path,)
+
+    @property
+    def is_routed(self) -> bool:
+        return isinstance(self.expert, int)
+
+    @cached_property
     def shape(self) -> tuple[int, ...]:
+        if self.kind == "tensor":
+            return self.dimensions
         height = sum(span.size for span in self.rows)
         return (height, self.columns.size) if self.columns else (height,)
 
     @property
     def parameters(self) -> int:
-        return prod(self.shape) + self.shape[0] * self.bias
+        return prod(self.shape) + (self.shape[0] if self.bias else 0)
+
+    def stored_rows(self, span: int, part: range | None = None) -> list[range]:
+        """Where the rows of one span, or that part of them, lie among the module's rows."""
+        turns = [other.size // self.groups for other in self.rows]
+        size, before, part = turns[span], sum(turns[:span]), part or range(self.rows[span].size)
+        shifts = {
+            turn: turn * (sum(turns) - size) + before for turn in range(part.start // size, -(-part.stop // size))
+        }
+        return [
+            range(max(part.start, turn * size) + shift, min(part.stop, (turn + 1) * size) + shift)
+            for turn, shift in shifts.items()
+        ]
 
     def resized(self, kind: SpanKind, size: int) -> "Module":
         def resize(span: Span) -> Span:
             return Span(kind, size) if span.kind == kind else span
 
-        return replace(self, rows=tuple(map(resize, self.rows)), columns=self.columns and resize(self.columns))
-
-
-def linear(role: Role, path: str, columns: Span, *rows: Span, bias: bool = False, transposed: bool = False) -> Module:
-    return Module(role, path, "linear", rows, columns, bias, transposed)
-
-
-def norm(role: Role, path: str, size: int, *, bias: bool = False) -> Module:
-    return Module(role, path, "norm", (Span("whole", size),), bias=bias)
-
-
-def table(role: Role, path: str, entries: int, width: int) -> Module:
-    return Module(role, path, "table", (Span("whole", entries),), Span("whole", width))
+        rows, columns = tuple(map(resize, self.rows)), self.columns and resize(self.columns)
+        if (rows, columns) == (self.rows, self.columns):
+            return self
+        alternates = self.groups > 1 and rows != self.rows  # row by row, so there is a turn for each
+        return replace(self, rows=rows, columns=columns, groups=size if alternates else self.groups)
 
 
 @dataclass(frozen=True)
 class Feed:
-    """Linears that read the same input. Runtimes fuse them, and calibration measures that input once."""
+    """Linears that read the same input, which calibration measures once."""
 
-    linears: tuple[Role, ...]
+    fused: tuple[tuple[Key, ...], ...]  # in the sets that a runtime multiplies as one matrix
     # The module whose last span of output channels can be rescaled to rescale that input, if there is one.
-    producer: Role | None
+    producer: Key | None
+
+    @cached_property
+    def linears(self) -> tuple[Key, ...]:
+        return tuple(key for keys in self.fused for key in keys)
+
+    @cached_property
+    def has_fused_linears(self) -> bool:
+        return len(self.linears) > len(self.fused)
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """Layers that are alike share one of these."""
+
+    modules: tuple[Module, ...]
+    feeds: tuple[Feed, ...] = ()
+
+    @cached_property
+    def by_key(self) -> dict[Key, Module]:
+        return {module.key: module for module in self.modules}
+
+    @cached_property
+    def feed_of(self) -> dict[Key, Feed]:
+        return {key: feed for feed in self.feeds for key in feed.linears}
 
 
 @dataclass(frozen=True)
 class Block:
-    """What is in memory at one time: the embeddings, one layer, or the final norm with the head."""
+    """What is in memory at one time: the embeddings, one layer, the final norm with the head, or carried tensors."""
 
+    kind: Literal["embeddings", "layer", "head", "carried"]
     name: str
-    modules: tuple[Module, ...]
-    feeds: tuple[Feed, ...] = ()
+    contents: Layer
     layer: int | None = None
     prefix: str = ""
 
-    def module(self, role: Role) -> Module:
-        return next(module for module in self.modules if module.role == role)
+    @property
+    def modules(self) -> tuple[Module, ...]:
+        return self.contents.modules
 
-    def path(self, module: Module) -> str:
-        return self.prefix + module.path
-
-    def feed(self, role: Role) -> Feed | None:
-        return next((feed for feed in self.feeds if role in feed.linears), None)
+    @property
+    def feeds(self) -> tuple[Feed, ...]:
+        return self.contents.feeds
 
     @property
     def linears(self) -> tuple[Module, ...]:
         return tuple(module for module in self.modules if module.kind == "linear")
 
+    def module(self, key: Key) -> Module:
+        return self.contents.by_key[key]
+
+    def path(self, module: Module) -> str:
+        return self.prefix + module.path
+
+    def feed(self, key: Key) -> Feed | None:
+        return self.contents.feed_of.get(key)
+
+    def stored_shapes(self, module: Module) -> dict[str, tuple[int, ...]]:
+        """A module's tensors as the source names and shapes them: its weight, then its bias."""
+        if module.kind == "tensor":
+            return {self.path(module): module.shape}
+        weight = {f"{self.path(module)}.weight": module.shape[::-1] if module.transposed else module.shape}
+        return weight | ({f"{self.path(module)}.bias": module.shape[:1]} if module.bias else {})
+
+    def with_modules(self, modules: tuple[Module, ...]) -> "Block":
+        return self if modules == self.modules else replace(self, contents=Layer(modules, self.feeds))
+
     def resized(self, kind: SpanKind, size: int) -> "Block":
-        return replace(self, modules=tuple(module.resized(kind, size) for module in self.modules))
+        return self.with_modules(tuple(module.resized(kind, size) for module in self.modules))
+
+
+@dataclass(frozen=True)
+class Runnable:
+    """What computes the model."""
+
+    config: Mapping[str, Any]  # for transformers; or the settings of our own decoder
+    layers_path: str
+    class_name: str | None = None  # transformers' class, where it is not the config's usual causal one
+    is_own: bool = False
+    experts_path: str = "mlp.experts"
+
+
+@dataclass(frozen=True)
+class RankForm:
+    """The model as TensorRT-LLM's class for it wants it, and what that class cannot do."""
+
+    # Beyond the sizes. A `Problem` for a value is something that the source's config says and this one cannot.
+    config: Mapping[str, Any]
+    names: Mapping[Key, str] = field(default_factory=dict)  # where they are not the usual ones
+    inner_key: str = "intermediate_size"
+    inner_factor: int = 1
+    splits: bool = True
+    pipelines: bool = True
+    smoothquant_plugins: bool = True
+    fp8_by_row: bool = False
+    qkv_by_head: bool = False
+    splits_embedding: bool = False  # whatever the config says
+    casts_before_offset: bool = False
+    sinusoids: bool = False  # a table of positions that the source computes has to be stored
+    adds_bias_on_every_rank: bool = False  # so the MLP's last bias is zero on all but the first
+    head_factor: float = 1
+    window: int | None = None  # of sliding attention, which has to be given when serving
+
+    @property
+    def problems(self) -> list[Problem]:
+        return [value for value in self.config.values() if isinstance(value, Problem)]
 
 
 @dataclass(frozen=True)
 class Architecture:
     hidden: int
-    layers: int
     heads: int
     kv_heads: int
     head_size: int
-    inner: int
+    inner: int  # of one expert, where there are experts
     vocabulary: int
     positions: int
     tied: bool
     embeddings: tuple[Module, ...]
-    layer: tuple[Module, ...]
-    feeds: tuple[Feed, ...]
-    final_norm: Module
+    stack: tuple[Layer, ...]
     layers_path: str
-    attention_path: str
-    inner_key: str  # where config.json keeps `inner`
-    rank_config: Mapping[str, Any]  # what TensorRT-LLM's config needs beyond the sizes
-    rank_problems: tuple[Problem, ...] = ()  # what the source's config says and that one cannot
+    tail: Layer  # what follows the layers: as a rule the final norm, and always the head
+    runnable: Runnable
+    ranks: RankForm
+    # Where config.json keeps `inner`, and how many times; None if it has no way to say a padded size.
+    inner_key: tuple[str, ...] | None = ("intermediate_size",)
+    inner_factor: int = 1
+    experts: int = 0
+    has_cache: bool = True  # every layer has plain keys and values, which can be quantized
+    carried: tuple[Module, ...] = ()  # what text does not pass through, such as a vision tower
+    ignored: tuple[str, ...] = ()  # patterns of tensors that the model never loads
+    warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def layers(self) -> int:
+        return len(self.stack)
 
     @property
     def embedding_block(self) -> Block:
-        return Block("embeddings", self.embeddings)
+        return Block("embeddings", "embeddings", Layer(self.embeddings))
 
     def layer_block(self, index: int) -> Block:
-        return Block(
-            f"layer {index + 1} of {self.layers}", self.layer, self.feeds, index, f"{self.layers_path}.{index}."
-        )
+        name = f"layer {index + 1} of {self.layers}"
+        return Block("layer", name, self.stack[index], index, f"{self.layers_path}.{index}.")
 
     @property
     def head_block(self) -> Block:
-        head = linear("head", "lm_head", Span("whole", self.hidden), Span("vocabulary", self.vocabulary))
-        return Block("head", (self.final_norm, head), (Feed(("head",), "final_norm"),))
+        return Block("head", "head", self.tail)
 
     def blocks(self) -> Iterator[Block]:
         yield self.embedding_block
         yield from map(self.layer_block, range(self.layers))
         yield self.head_block
+        if self.carried:
+            yield Block("carried", "unchanged tensors", Layer(self.carried))
+
+    @property
+    def layer_modules(self) -> list[Module]:
+        """Those of each kind of layer, once."""
+        return [module for layer in dict.fromkeys(self.stack) for module in layer.modules]
 
     @property
     def parameters(self) -> int:
         """Tied weights count once."""
         total = sum(module.parameters for block in self.blocks() for module in block.modules)
-        return total - self.tied * self.vocabulary * self.hidden
+        return total - self.tied * prod(self.head_block.module("head").shape)

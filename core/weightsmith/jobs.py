@@ -14,7 +14,7 @@ import sys
 import time
 import traceback
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO, Any, Literal
 
@@ -142,7 +142,7 @@ def find_job(job_id: str | None = None) -> Job:
 def start_detached(recipe: Recipe, *, overwrite: bool = False, access: HubAccess = DEFAULT_ACCESS) -> Job:
     """Run in a session of its own, so that closing the terminal does not stop it."""
     job, recipe, lock = _create(recipe)
-    options = json.dumps({"overwrite": overwrite, "cache_dir": access.cache_dir, "offline": access.offline})
+    options = json.dumps(asdict(access) | {"token": None, "overwrite": overwrite})
     with lock, job.log_path.open("wb") as log:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", f"{__package__}.worker", str(job.folder), options],

@@ -21,6 +21,7 @@ DtypeName = Literal["float16", "bfloat16", "float32"]
 MethodName = Literal["gram", "modelopt"]
 CacheFormatName = Literal["fp8", "int8"]
 SmoothQuantForm = Literal["modelopt", "per_tensor", "per_channel", "per_tensor_per_token", "per_channel_per_token"]
+VariantName = Literal["glm", "chatglm", "chatglm2", "chatglm3", "glm4", "v1_7b", "v1_13b", "v2_7b", "v2_13b"]
 WeightOrder = Literal["portable", "ampere", "hopper", "plain"]
 
 
@@ -84,6 +85,7 @@ class Recipe(_Settings):
     model: Text
     revision: Text | None = None
     tokenizer: Text | None = None
+    variant: Annotated[VariantName | None, _one_of(VariantName)] = None
     output: Text | None = None
 
     runtime: Annotated[RuntimeName | None, _one_of(RuntimeName)] = None
@@ -91,6 +93,8 @@ class Recipe(_Settings):
     gpu: Text | None = None
     tp: PositiveInt = 1
     pp: PositiveInt = 1
+    ep: PositiveInt = 1
+    native: bool = False
 
     format: Annotated[FormatName, _one_of(FormatName)] = "fp8"
     dtype: Annotated[DtypeName | None, _one_of(DtypeName)] = None

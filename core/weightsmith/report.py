@@ -42,6 +42,7 @@ class Report(BaseModel):
     quantized_parameters: int
     dropped: dict[str, str]  # source tensors that were left out, and why
     calibration_tokens: int
+    starved_experts: dict[str, list[int]] = {}  # by layer: those that too few calibration tokens chose
     device: str
     seconds: float
     peak_ram_bytes: int

@@ -17,7 +17,8 @@ from processes import measure
 from scoring import Scorer
 
 MODELS = {"SmolLM2": ("HuggingFaceTB/SmolLM2-135M-Instruct", 64), "GPT-2": ("openai-community/gpt2", 128)}
-TOOLS = ("ModelOpt", "weightsmith", "auto-round")
+AS_SERVED = "ModelOpt, as served"  # the same files, after the runtime has fused their linears
+TOOLS = ("ModelOpt", AS_SERVED, "weightsmith", "auto-round")
 CALIBRATIONS = ("none", "builtin", "wikitext")
 HEADER = (
     "Format | Calibration | Tool | MiB | CPU s | Peak MiB | KL, prose | KL, code | Share of ModelOpt's | "
@@ -37,11 +38,17 @@ class Run:
     def applies(self):
         if self.tool == "auto-round":
             return bool(self.options.auto_round) and (self.format, self.calibration) == ("int4_awq", "wikitext")
+        if self.tool == AS_SERVED and (self.format, self.model) != ("fp8", "SmolLM2"):
+            return False
         return (self.calibration == "none") == (self.format in NEEDS_NO_TEXT)
 
     @property
+    def maker(self):
+        return self.tool.partition(",")[0]
+
+    @property
     def folder(self):
-        return self.options.work / f"{self.model}-{self.format}-{self.calibration}-{self.tool}"
+        return self.options.work / f"{self.model}-{self.format}-{self.calibration}-{self.maker}"
 
     def tokens_file(self):
         name = "builtin" if self.calibration == "none" else self.calibration
@@ -56,7 +63,7 @@ class Run:
         if self.tool != "weightsmith":
             python = self.options.auto_round if self.tool == "auto-round" else sys.executable
             script = Path(__file__).with_name("peers.py")
-            return [python, script, self.tool.lower(), model_id, self.format, group_size, tokens, self.folder]
+            return [python, script, self.maker.lower(), model_id, self.format, group_size, tokens, self.folder]
         windows = [json.loads(line)["input_ids"] for line in tokens.read_text().splitlines()]
         return [
             *(Path(sys.executable).with_name("weightsmith"), "convert", model_id, "-o", self.folder, "--no-verify"),
@@ -65,10 +72,12 @@ class Run:
         ]
 
     def scores(self):
-        record = self.folder / "scores.json"
+        fuses = self.tool == AS_SERVED
+        record = self.folder / ("served-scores.json" if fuses else "scores.json")
         if not record.exists():
             judge = scorer(self.model, self.options.wikitext)
-            record.write_text(json.dumps(judge.score(judge.load(self.folder, self.format, MODELS[self.model][1]))))
+            model = judge.load(self.folder, self.format, MODELS[self.model][1], fuses=fuses)
+            record.write_text(json.dumps(judge.score(model)))
         return json.loads(record.read_text())
 
 

@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from weightsmith.formats.catalogue import FORMATS
 from weightsmith.formats.packing import unpack_fp4, unpack_row_pairs
-from weightsmith.formats.rounding import dequantize, round_activations
+from weightsmith.formats.rounding import dequantize, nearest, round_activations
 
 
 class Scorer:
@@ -32,8 +32,10 @@ class Scorer:
             scores[name] = {"kl": float(kl), "perplexity": float(loss.exp()), "top1": float(top1)}
         return scores
 
-    def load(self, folder, format_name, group_size):
+    def load(self, folder, format_name, group_size, *, fuses=False):
         model, stored = copy.deepcopy(self.source), load_file(folder / "model.safetensors")
+        if fuses:
+            round_again_under_shared_scales(stored)
         for path, module in model.named_modules():
             if f"{path}.weight_scale" in stored:
                 fields = {name.rpartition(".")[2]: stored.pop(name) for name in list(stored) if is_field(name, path)}
@@ -45,6 +47,17 @@ class Scorer:
 
 def log_odds(model, tokens):
     return (model(window[None], use_cache=False).logits[0, :-1].log_softmax(-1) for window in tokens)
+
+
+def round_again_under_shared_scales(stored):
+    """What TensorRT-LLM, vLLM and SGLang do to FP8 linears that they fuse and whose scales differ."""
+    for names in (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")):
+        for first in [name for name in stored if name.endswith(f"{names[0]}.weight")]:
+            weights = [first.replace(names[0], name) for name in names]
+            largest = max(stored[f"{weight}_scale"] for weight in weights)
+            for weight in weights:
+                real = stored[weight].float() * stored[f"{weight}_scale"]
+                stored[weight], stored[f"{weight}_scale"] = nearest("fp8", real / largest), largest
 
 
 def is_field(name, path):

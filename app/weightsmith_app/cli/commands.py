@@ -68,11 +68,12 @@ def wizard(start: str | None, **given: Any) -> int:
 @cli.command()
 @click.argument("model")
 @options.revision
+@options.variant
 @options.hub
 @options.reporting
-def inspect(model: str, revision: str | None, as_json: bool, **given: Any) -> int:
+def inspect(model: str, revision: str | None, variant: str | None, as_json: bool, **given: Any) -> int:
     """Show what a model is, without downloading its weights."""
-    found = weightsmith.inspect(model, revision=revision, access=options.take_access(given))
+    found = weightsmith.inspect(model, revision=revision, variant=variant, access=options.take_access(given))
     if as_json:
         print_json(found.as_json())
     else:

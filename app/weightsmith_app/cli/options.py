@@ -43,8 +43,10 @@ hub = _together(
     ),
     click.option("--cache-dir", metavar="DIR", help="Where downloads are kept."),
     _switch("--offline", "Use only what is already downloaded."),
+    _switch("--trust-remote-code", "Run the tokenizer's own Python code. A model's code is never run."),
 )
 revision = click.option("--revision", metavar="REV", help="A branch, tag or commit of a Hub model.")
+variant = _choice("--variant", names.VariantName, "Which GLM or Baichuan it is, if not the one detected")
 device = click.option("--device", metavar="NAME", help="Where to work: cpu, cuda:0. Default: the freest GPU.")
 destination = _together(
     click.option("-o", "--output", metavar="DIR", help="The output folder. Default: a new one under this folder."),
@@ -58,6 +60,8 @@ recipe = _together(
     click.option("--gpu", metavar="NAME", help="The GPU that will serve it, such as H100 or sm89."),
     click.option("--tp", metavar="N", help="Tensor parallel: split each layer over N GPUs."),
     click.option("--pp", metavar="N", help="Pipeline parallel: deal the layers out to N stages."),
+    click.option("--ep", metavar="N", help="Expert parallel, in rank files: deal the experts out to N of the TP GPUs."),
+    _switch("--native", "Write a remote-code model under the architecture of transformers that computes the same."),
     _choice("--dtype", names.DtypeName, "The type of what is not quantized"),
     click.option("--group-size", metavar="N", help="Weights for each INT4 scale. Default: the largest that fits."),
     _choice("--method", names.MethodName, "How to calibrate"),
@@ -82,6 +86,7 @@ recipe = _together(
     _calibration("--calib-batch-size", "batch_size", "N", "Samples that run at once."),
     _calibration("--seed", "seed", "N", "Picks the samples. Default: 0."),
     revision,
+    variant,
     click.option("--tokenizer", metavar="MODEL", help="Take the tokenizer from this folder or Hub id."),
     device,
     _switch("--no-verify", "Skip comparing the result with the source."),
@@ -90,7 +95,7 @@ recipe = _together(
 
 
 def take_access(options: dict[str, Any]) -> HubAccess:
-    return HubAccess(options.pop("token"), options.pop("cache_dir"), options.pop("offline"))
+    return HubAccess(*map(options.pop, ("token", "cache_dir", "offline", "trust_remote_code")))
 
 
 def recipe_from(options: dict[str, Any]) -> Recipe:

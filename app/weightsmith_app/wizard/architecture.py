@@ -23,6 +23,8 @@ class ArchitectureStep(Step):
         model = self.draft.model
         assert model
         found = f"config.json describes a {model.family.title} model"
+        if model.family.is_general:
+            found = f"No family is declared for {model.family.title}, so its layers were found from transformers' class"
         if model.headers:
             self.explain(f"{found}, and the names and shapes of all {len(model.headers)} tensors agree.")
         else:

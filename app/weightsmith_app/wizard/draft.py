@@ -8,6 +8,7 @@ from weightsmith.planning.plan import make_plan
 from weightsmith.sources.model import Model, open_model
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_OF_ONE_MODEL = {"revision": None, "variant": None, "native": False}
 
 
 @dataclass
@@ -21,13 +22,13 @@ class Draft:
 
     def open_model(self, name: str) -> Model:
         """May wait for the network, so it is called in a worker."""
-        revision = self.recipe.revision if name == self.recipe.model else None
-        return open_model(name, revision, self.recipe.tokenizer, self.access)
+        recipe = self.recipe if name == self.recipe.model else self.recipe.changed(**_OF_ONE_MODEL)
+        return open_model(name, recipe.revision, recipe.tokenizer, self.access, recipe.variant)
 
     def choose_model(self, name: str, model: Model) -> None:
         self.model = model
         if name != self.recipe.model:
-            self.change(model=name, revision=None)
+            self.change(model=name, **_OF_ONE_MODEL)
 
     def plan(self, **values: Any) -> Plan:
         """The plan that these changes would give. The output is checked only where it is passed."""

@@ -6,11 +6,13 @@ computes what it did before.
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from ..architecture import Block, Feed
+from ..architecture import Feed, Key, Module
+from ..formats.rounding import BlockTensors
 from ..formats.scheme import Scheme
-from ..targets.codec import BlockTensors
+from ..targets.layout import BlockLayout
 
 # Keeps pre-scales, and what absorbs them, well inside float16.
 _PRE_SCALE_RANGE = (1e-4, 1e4)
@@ -18,7 +20,7 @@ _PRE_SCALE_RANGE = (1e-4, 1e4)
 
 @dataclass(frozen=True)
 class Smoother:
-    block: Block
+    layout: BlockLayout
     feed: Feed
     scheme: Scheme
     head_size: int
@@ -28,14 +30,19 @@ class Smoother:
         return self.scheme.smoothed and (self.scheme.keeps_pre_scale or self.feed.producer is not None)
 
     @property
-    def folds_into_values(self) -> bool:
-        producer = self.feed.producer
-        return not self.scheme.keeps_pre_scale and bool(producer) and self._produced_span_kind == "kv_heads"
+    def quantized(self) -> list[Key]:
+        return [key for key in self.feed.linears if key in self.layout.schemes]
 
     @property
-    def _produced_span_kind(self) -> str:
+    def folds_into_values(self) -> bool:
+        return (
+            not self.scheme.keeps_pre_scale and bool(self.feed.producer) and self._producer.rows[-1].kind == "kv_heads"
+        )
+
+    @property
+    def _producer(self) -> Module:
         assert self.feed.producer
-        return self.block.module(self.feed.producer).rows[-1].kind
+        return self.layout.block.module(self.feed.producer)
 
     def feasible(self, pre_scale: Tensor) -> Tensor:
         """Query heads that read one value head have to share their factors."""
@@ -45,24 +52,37 @@ class Smoother:
         by_head = self._by_value_head(pre_scale)
         return by_head.log().mean(1, keepdim=True).exp().expand_as(by_head).flatten()
 
+    def as_stored(self, tensors: BlockTensors, pre_scale: Tensor) -> Tensor:
+        """The weights have to undo the factors that the files will really hold."""
+        dtype = getattr(torch, self.layout.dtype)
+        if self.scheme.keeps_pre_scale:
+            return pre_scale.to(dtype).float()
+        if not (offset := self._producer.offset):
+            return pre_scale
+        # A small gain is stored as nearly -1, where 16 bits are coarse.
+        gain = tensors[self._producer.key]["weight"].float() + offset
+        actual = ((gain * pre_scale - offset).to(dtype).float() + offset) / gain
+        return torch.where(actual.isfinite() & (actual > 0), actual, 1.0)
+
     def produced(self, pre_scale: Tensor) -> Tensor:
         """The factor for each of the producer's channels."""
         return self._by_value_head(pre_scale)[:, 0].flatten() if self.folds_into_values else pre_scale
 
     def apply(self, tensors: BlockTensors, pre_scale: Tensor) -> None:
-        for role in self.feed.linears:
-            tensors[role]["weight"] = tensors[role]["weight"].float() / pre_scale
+        # Once the producer is rescaled, the readers that stay in floats have to undo that too.
+        for key in self.quantized if self.scheme.keeps_pre_scale else self.feed.linears:
+            tensors[key]["weight"] = tensors[key]["weight"].float() / pre_scale
             if self.scheme.keeps_pre_scale:
-                tensors[role]["pre_scale"] = pre_scale
+                tensors[key]["pre_scale"] = pre_scale
         if self.scheme.keeps_pre_scale:
             return
-        assert self.feed.producer
-        producer, factors = tensors[self.feed.producer], self.produced(pre_scale)
+        module, producer = self._producer, tensors[self._producer.key]
+        rows = [row for stretch in module.stored_rows(len(module.rows) - 1) for row in stretch]
+        factors = pre_scale.new_ones(module.shape[0])
+        factors[rows] = self.produced(pre_scale)
         for content, value in producer.items():
-            value = producer[content] = value.float().clone()
-            value[-len(factors) :] *= factors[:, None] if value.ndim == 2 else factors
+            offset = module.offset if content == "weight" else 0
+            producer[content] = (value.float() + offset) * (factors[:, None] if value.ndim == 2 else factors) - offset
 
     def _by_value_head(self, pre_scale: Tensor) -> Tensor:
-        assert self.feed.producer
-        value_heads = self.block.module(self.feed.producer).rows[-1].size // self.head_size
-        return pre_scale.view(value_heads, -1, self.head_size)
+        return pre_scale.view(self._producer.rows[-1].size // self.head_size, -1, self.head_size)

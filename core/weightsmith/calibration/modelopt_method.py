@@ -8,11 +8,10 @@ from contextlib import redirect_stdout
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..architecture import Role
+from ..architecture import Key
 from ..formats.catalogue import Format
-from .runner import LoadedBlock
 
 
 @dataclass(frozen=True)
@@ -30,32 +29,30 @@ def import_modelopt() -> Any:
 
 
 def calibrate_with_modelopt(
-    loaded: LoadedBlock,
-    groups: Mapping[Role, int | None],
+    linears: Mapping[Key, nn.Linear],
     format: Format,
+    group: int | None,
     alpha: float | None,
     run_samples: Callable[[], None],
-) -> dict[Role, Calibrated]:
-    """Calibrate the linears named in `groups`. The first call of `run_samples` sees the block still unquantized."""
+) -> dict[Key, Calibrated]:
+    """The first call of `run_samples` sees the linears still unquantized. They are of no use afterwards."""
     quantization = import_modelopt()
     preset = copy.deepcopy(getattr(quantization, format.modelopt_preset))
     for rule in preset["quant_cfg"]:
         stages = rule.get("cfg") or []
         for stage in stages if isinstance(stages, list) else [stages]:
             if stage.get("num_bits") == 4:
-                stage["block_sizes"][-1] = next(iter(groups.values()))
+                stage["block_sizes"][-1] = group
     if alpha is not None and "alpha" in format.options:
         preset["algorithm"] = {"method": preset["algorithm"], "alpha": alpha}
-    paths = {module: path for path, module in loaded.named_modules()}
-    for role, linear in loaded.linears.items():
-        if role not in groups:
-            preset["quant_cfg"].append({"quantizer_name": f"{paths[linear]}.*", "enable": False})
-        elif format.scheme and format.scheme.smoothed:
-            linear.weight.data = linear.weight.data.clone()  # ModelOpt smooths it in place
+    for linear in linears.values() if format.scheme and format.scheme.smoothed else ():
+        linear.weight.data = linear.weight.data.clone()  # ModelOpt smooths it in place
 
+    # In a list of their own, they escape the presets' rules about names such as lm_head.
+    chosen = nn.ModuleList(linears.values())
     with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
-        quantization.quantize(loaded, preset, lambda _: run_samples())
-    quantizers: dict[Role, Any] = {role: loaded.linears[role].input_quantizer for role in groups}
-    found = {role: Calibrated(q.pre_quant_scale, q.amax if q.is_enabled else None) for role, q in quantizers.items()}
-    loaded.to_empty(device="meta")  # ModelOpt leaves reference cycles, which would keep the weights in memory
+        quantization.quantize(chosen, preset, lambda _: run_samples())
+    quantizers: dict[Key, Any] = {key: linear.input_quantizer for key, linear in linears.items()}
+    found = {key: Calibrated(q.pre_quant_scale, q.amax if q.is_enabled else None) for key, q in quantizers.items()}
+    chosen.to_empty(device="meta")  # ModelOpt leaves reference cycles, which would keep the weights in memory
     return found

@@ -6,14 +6,14 @@ import random
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from ..errors import Refused, first_line
-from ..sources.access import HubAccess
+from ..sources.access import DEFAULT_ACCESS, HubAccess
 from ..sources.model import Model
-from .data import NO_TOKENIZER, Data
+from .data import Data
 from .dataset_rows import dataset_documents
 from .documents import Chat, Document, Text, Tokens
+from .tokenizer import Tokenizer, load_tokenizer
 
 # Samples are drawn from this many times as many windows, or from the whole of a small source.
 _POOL_FACTOR, _SMALLEST_POOL_TOKENS = 8, 2**17
@@ -37,8 +37,8 @@ def documents_of(data: Data, access: HubAccess) -> Iterator[Document]:
 
 
 class Packer:
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    def __init__(self, model: Model, access: HubAccess = DEFAULT_ACCESS) -> None:
+        self._model, self._access = model, access
 
     def draw(self, documents: Iterable[Document], name: str, count: int, length: int, seed: int) -> Samples:
         """A seeded choice of windows, in their order in the source; fewer than `count` if that is all there is."""
@@ -52,7 +52,7 @@ class Packer:
         pending: list[int] = []
         for document in documents:
             # A model that was trained with a start token leans on it, so every window of text gets one.
-            start = [] if isinstance(document, Tokens) else self._start_tokens
+            start = [] if isinstance(document, Tokens) else self._tokenizer.start
             for token in self._encode(document, name, is_first=not windows and not pending):
                 pending = pending or list(start)
                 pending.append(token)
@@ -70,10 +70,9 @@ class Packer:
             ids = document.ids
         else:
             text = self._rendered(document) if isinstance(document, Chat) else document.text
-            ids = self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids
-            if ids[: len(self._start_tokens)] == self._start_tokens:
-                ids = ids[len(self._start_tokens) :]
-            separator = self._tokenizer.eos_token_id
+            ids, start, separator = self._tokenizer.encode(text), self._tokenizer.start, self._tokenizer.separator
+            if ids[: len(start)] == start:
+                ids = ids[len(start) :]
             if isinstance(document, Text) and not (is_first or document.continues or separator is None):
                 ids = [separator, *ids]
         vocabulary = self._model.architecture.vocabulary
@@ -83,33 +82,16 @@ class Packer:
         return ids
 
     def _rendered(self, chat: Chat) -> str:
-        if not self._tokenizer.chat_template:
+        if self._tokenizer.render_chat is None:
             raise Refused("The data holds chats, and the tokenizer has no chat template.", "Give plain text instead.")
         from jinja2 import TemplateError
 
         try:
-            return str(self._tokenizer.apply_chat_template(chat.messages, tokenize=False))
+            return self._tokenizer.render_chat(chat.messages)
         except TemplateError as error:
             cause = f"The model's chat template rejects a conversation: {first_line(error)}."
             raise Refused(cause, "Mend that conversation's roles, or give plain text.") from error
 
     @cached_property
-    def _start_tokens(self) -> list[int]:
-        start = self._tokenizer.bos_token_id
-        return [start] if self._tokenizer("a").input_ids[:1] == [start] else []
-
-    @cached_property
-    def _tokenizer(self) -> Any:
-        model = self._model
-        if not model.has_tokenizer:
-            raise Refused(*NO_TOKENIZER)
-        from transformers import AutoTokenizer
-
-        repository = model.tokenizer_repository
-        files = [file for file in repository.files if file in model.side_files or file == "config.json"]
-        folder = [repository.fetch(file) for file in files].pop().parent
-        try:
-            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-        except Exception as error:  # the tokenizers library raises bare Exceptions
-            cause = f"The tokenizer of {repository.name} does not load: {first_line(error)}."
-            raise Refused(cause, "Get its files again, or give another with --tokenizer.") from error
+    def _tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self._model, trust_remote_code=self._access.trust_remote_code)

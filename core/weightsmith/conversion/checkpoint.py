@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from ..errors import Failed, Refused
-from ..formats.rounding import dequantize, round_weight
+from ..formats.rounding import BlockTensors, dequantize, round_weight
 from ..sources.repository import read_headers
 from ..sources.tensors import TensorFiles
-from ..targets.codec import BlockTensors, decode, encode
+from ..targets.codec import decode, encode
 from ..targets.layout import BlockLayout, Layout, StoredTensor
 from ..wording import listed
 
@@ -17,13 +17,14 @@ from ..wording import listed
 def is_finite(tensor: Tensor) -> bool:
     if tensor.dtype == torch.float8_e4m3fn:  # it has no infinity, and one NaN of each sign
         return bool((tensor.view(torch.uint8) & 0x7F).amax() != 0x7F)
-    return not tensor.is_floating_point() or bool(torch.stack(tensor.aminmax()).isfinite().all())
+    return not (tensor.is_floating_point() and tensor.numel()) or bool(torch.stack(tensor.aminmax()).isfinite().all())
 
 
 class CheckpointWriter:
     def __init__(self, folder: Path, layout: Layout) -> None:
         self._folder, self._files = folder, layout.files
         for name, file in self._files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).touch()
             with (folder / name).open("r+b") as stream:
                 stream.write(file.header)
@@ -31,7 +32,7 @@ class CheckpointWriter:
 
     def write(self, block: BlockLayout, tensors: BlockTensors) -> None:
         for stored, tensor in encode(block, tensors):
-            if not is_finite(tensor):
+            if block.block.kind != "carried" and not is_finite(tensor):
                 cause = f"{stored.name} ({block.block.name}) would hold numbers that are not finite in {stored.dtype}."
                 raise Failed(cause, "Try --dtype bfloat16, which has a wider range, or another --format.")
             with (self._folder / stored.file).open("r+b") as stream:
@@ -59,8 +60,8 @@ class CheckpointReader:
             return self._files.read(stored.file, stored.name).to(device)
 
         tensors = decode(block, read_tensor)
-        for role, scheme in block.schemes.items():
+        for key, scheme in block.schemes.items():
             if scheme.at_load:
-                tensors[role] |= round_weight(scheme, tensors[role]["weight"])
-            tensors[role]["weight"] = dequantize(scheme, tensors[role])
+                tensors[key] |= round_weight(scheme, tensors[key]["weight"])
+            tensors[key]["weight"] = dequantize(scheme, tensors[key])
         return tensors

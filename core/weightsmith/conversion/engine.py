@@ -12,7 +12,6 @@ from pathlib import Path
 import torch
 
 from ..calibration.modelopt_method import import_modelopt
-from ..calibration.runner import Runner
 from ..calibration.samples import Packer, Samples
 from ..errors import Failed
 from ..events import Event, Listener, Notice, Progress
@@ -20,6 +19,8 @@ from ..files import json_bytes
 from ..planning.plan import Plan
 from ..recipe_file import RECIPE_FILE, save_recipe
 from ..report import BROKEN_KL, Quality, Report
+from ..running.adapters import FEWEST_EXPERT_TOKENS
+from ..running.runner import Runner
 from ..sources.access import HubAccess
 from ..targets.layout import Layout
 from .device import choose_device, peak_memory, reset_peak_memory
@@ -46,22 +47,25 @@ def carry_out(plan: Plan, access: HubAccess, listen: Listener, *, overwrite: boo
     with torch.no_grad(), _explained_failures():
         samples, held_out = _tokens(plan, access, relay)
         tokens = torch.tensor(samples.windows) if samples else None
-        runner = None if tokens is None else Runner(model.runnable_config, model.architecture, device, tokens.shape[1])
+        runner = None if tokens is None else Runner(model.architecture, device)
         if plan.recipe.method == "modelopt":
             import_modelopt()
         listen(Progress("prepare", 1, 1))
         source = fetch_weights(model, listen)
+        side_files = {name: file.fetch() for name, file in plan.side_files.items()}
 
         with Staging(plan.output, _fingerprint(plan, device)) as staging:
             if (start := staging.resume()).block:
                 listen(Notice(f"Resuming after {layout.blocks[start.block - 1].block.name}."))
-            LayerLoop(plan, layout, source, device, runner, tokens).run(staging, start, listen)
-            _write_side_files(plan, layout, staging.folder)
+            if starved := LayerLoop(plan, layout, source, device, runner, tokens).run(staging, start, listen):
+                relay(_starvation_notice(starved))
+            _write_side_files(plan, layout, side_files, staging.folder)
             quality = None
             if held_out:
                 comparison = Comparison(model, source, layout, staging.folder, device)
                 quality = comparison.quality(held_out, "builtin", listen)
             report = _report(plan, layout, device, samples, quality, time.monotonic() - started)
+            report.starved_experts = starved
             report.save(staging.folder)
             if quality and is_broken(quality):
                 raise broken(quality, f"The files are in {staging.set_aside()}. Try a format with more bits.")
@@ -73,7 +77,7 @@ def verify_folder(plan: Plan, folder: Path, text: Path | None, access: HubAccess
     assert plan.layout
     model, device = plan.model, choose_device(plan.recipe.device, listen)
     with torch.no_grad(), _explained_failures():
-        samples = verification_samples(Packer(model), model, text, access)
+        samples = verification_samples(Packer(model, access), model, text, access)
         listen(Progress("prepare", 1, 1))
         comparison = Comparison(model, fetch_weights(model, listen), plan.layout, folder, device)
         quality = comparison.quality(samples, str(text or "builtin"), listen)
@@ -90,7 +94,7 @@ def broken(quality: Quality, fix: str) -> Failed:
 
 def _tokens(plan: Plan, access: HubAccess, listen: Listener) -> tuple[Samples | None, Samples | None]:
     """What to calibrate on, and what to verify on."""
-    model, packer, samples = plan.model, Packer(plan.model), None
+    model, packer, samples = plan.model, Packer(plan.model, access), None
     plan.recipe = plan.recipe.model_copy(update={"made_with": {name: version(name) for name in _PACKAGES}})
     if plan.data:
         drawn = draw_calibration(packer, plan.data, access, listen)
@@ -112,11 +116,21 @@ def _fingerprint(plan: Plan, device: torch.device) -> str:
     return hashlib.sha256(json_bytes(facts)).hexdigest()
 
 
-def _write_side_files(plan: Plan, layout: Layout, folder: Path) -> None:
+def _starvation_notice(starved: dict[str, list[int]]) -> Notice:
+    text = (
+        f"{sum(map(len, starved.values()))} experts in {len(starved)} layers were chosen by fewer than "
+        f"{FEWEST_EXPERT_TOKENS} tokens, so they were also calibrated on tokens that did not choose them. "
+        "The report lists them; more varied text or more --calib-samples reaches more experts."
+    )
+    return Notice(text, warning=True)
+
+
+def _write_side_files(plan: Plan, layout: Layout, side_files: dict[str, Path], folder: Path) -> None:
     for name, content in layout.documents.items():
         (folder / name).write_bytes(json_bytes(content))
-    for name, origin in plan.model.side_files.items():
-        shutil.copyfile(origin.fetch(name), folder / name)
+    for name, origin in side_files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(origin, folder / name)
     save_recipe(plan.recipe, folder / RECIPE_FILE)
 
 
@@ -126,10 +140,11 @@ def _report(
     model, (peak_ram, peak_gpu) = plan.model, peak_memory(device)
     quantized = [
         module.shape[0] * module.shape[1]
-        for block, stored in zip(model.architecture.blocks(), layout.blocks, strict=True)
+        for block, stored in zip(model.architecture.blocks(), layout.blocks, strict=False)
         for module in block.modules
-        if module.role in stored.schemes
+        if module.key in stored.schemes
     ]
+    left_out = () if layout.is_whole_model else (module.path for module in model.architecture.carried)
     return Report(
         **plan.recipe.model_dump(
             include={"model", "revision", "output", "format", "method", "dtype", "target", "tp", "pp"}
@@ -141,7 +156,7 @@ def _report(
         weight_bytes=plan.weight_bytes,
         parameters=model.architecture.parameters,
         quantized_parameters=sum(quantized),
-        dropped=model.dropped,
+        dropped=model.dropped | dict.fromkeys(left_out, "not part of the language model"),
         calibration_tokens=samples.tokens if samples else 0,
         device=str(device),
         seconds=round(seconds, 2),

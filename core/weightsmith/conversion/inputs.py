@@ -6,11 +6,11 @@ from pathlib import Path
 from ..calibration.data import DEFAULT_LENGTH, Data, find_data
 from ..calibration.dataset_rows import pinned
 from ..calibration.documents import builtin_documents
-from ..calibration.runner import default_batch_size
 from ..calibration.samples import Packer, Samples, documents_of
 from ..errors import Failed, Refused
 from ..events import Listener, Notice, Progress
 from ..recipe import Calibration
+from ..running.runner import default_batch_size
 from ..sources.access import HubAccess
 from ..sources.model import Model
 from ..sources.tensors import SourceWeights

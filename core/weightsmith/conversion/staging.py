@@ -1,9 +1,10 @@
 """The hidden folder in which an output grows. It lets a job resume, and becomes the output only when complete."""
 
+import json
 import os
 import shutil
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 from types import TracebackType
@@ -27,6 +28,7 @@ class Bookmark:
 
     block: int = 0
     hidden: Tensor | None = None
+    starved_experts: dict[str, list[int]] = field(default_factory=dict)  # so far, by layer
 
 
 class Staging:
@@ -57,7 +59,8 @@ class Staging:
         if self._bookmark.exists() and self.folder.exists():
             with safe_open(self._bookmark, framework="pt", backend="pread") as saved:
                 if (facts := saved.metadata())["fingerprint"] == self._fingerprint:
-                    return Bookmark(int(facts["block"]), saved.get_tensor("hidden") if saved.keys() else None)
+                    hidden = saved.get_tensor("hidden") if saved.keys() else None
+                    return Bookmark(int(facts["block"]), hidden, json.loads(facts["starved_experts"]))
         self._bookmark.unlink(missing_ok=True)
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir()
@@ -71,15 +74,16 @@ class Staging:
         """The weights reach the disk before the bookmark that vouches for them."""
         started, draft = time.monotonic(), self._bookmark.with_suffix(".draft")
         facts = {"fingerprint": self._fingerprint, "block": str(bookmark.block)}
+        facts["starved_experts"] = json.dumps(bookmark.starved_experts)
         save_file({} if bookmark.hidden is None else {"hidden": bookmark.hidden}, draft, facts)
-        _sync(*self.folder.iterdir(), draft)
+        _sync(*self.folder.rglob("*"), draft)
         draft.replace(self._bookmark)
         now = time.monotonic()
         self._next_bookmark_at = now + max(_SECONDS_BETWEEN_BOOKMARKS, _BOOKMARK_SHARE * (now - started))
 
     def publish(self, *, overwrite: bool) -> None:
         """An earlier output is removed only once this one has taken its place."""
-        _sync(*self.folder.iterdir(), self.folder)
+        _sync(*self.folder.rglob("*"), self.folder)
         replaced = self._root / "replaced"
         if overwrite and self._output.exists():
             shutil.rmtree(replaced, ignore_errors=True)

@@ -5,21 +5,21 @@ from dataclasses import dataclass
 from functools import partial
 from math import isfinite
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..calibration.runner import LoadedBlock, Runner, default_batch_size
+from ..architecture import CACHE, Architecture
 from ..calibration.samples import Samples
+from ..errors import Failed
 from ..events import Listener, Progress
 from ..files import read_json_object
-from ..formats.rounding import ModuleTensors, round_activations
+from ..formats.rounding import BlockTensors, ModuleTensors, round_activations
 from ..formats.scheme import Numbers, Scheme
 from ..report import BROKEN_KL, Quality
+from ..running.runner import LoadedBlock, Runner, default_batch_size
 from ..sources.model import Model
 from ..sources.tensors import SourceWeights
-from ..targets.codec import BlockTensors
 from ..targets.layout import BlockLayout, Layout
 from .checkpoint import CheckpointReader
 
@@ -42,11 +42,13 @@ class Comparison:
     def __init__(self, model: Model, source: SourceWeights, layout: Layout, folder: Path, device: torch.device) -> None:
         self._model, self._source, self._layout, self._device = model, source, layout, device
         self._reader = CheckpointReader(folder, layout)
-        written = read_json_object(folder / "config.json")
-        # Rank files have a config of their own kind, which transformers cannot build from.
-        self._config = written if "model_type" in written else model.runnable_config
+        config = read_json_object(folder / layout.folder / "config.json")
+        # Rank files have a config of their own kind, which nothing here can build a model from.
+        self._written = model.described_by(config) if layout.is_whole_model else model.architecture
+        self._blocks = [block for block in layout.blocks if block.block.kind != "carried"]
 
     def quality(self, samples: Samples, text: str, listen: Listener) -> Quality:
+        self._check_carried()
         tokens = torch.tensor(samples.windows)
         targets = tokens[:, 1:].flatten()
         sums, done = torch.zeros(4, dtype=torch.float64, device=self._device), 0
@@ -54,7 +56,7 @@ class Comparison:
             sums += _scores(expected, found, targets[done : done + len(expected)].to(self._device))
             done += len(expected)
         kl, source_loss, loss, agreed = sums / done
-        listen(Progress("verify", len(self._layout.blocks), len(self._layout.blocks)))
+        listen(Progress("verify", len(self._blocks), len(self._blocks)))
         return Quality(
             kl=float(kl.clamp(min=0)),
             perplexity=float(loss.exp()),
@@ -67,16 +69,16 @@ class Comparison:
     def logits(self, tokens: Tensor, listen: Listener, *, drop_last: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
         """The source's logits and the checkpoint's, a few positions at a time."""
         architecture, device, length = self._model.architecture, self._device, tokens.shape[1]
-        embeddings, *layers, head = self._layout.blocks
-        steps, batch_size = len(self._layout.blocks), default_batch_size(length)
+        embeddings, *layers, head = self._blocks
+        steps, batch_size = len(self._blocks), default_batch_size(length)
 
-        def start(config: dict[str, Any], tables: BlockTensors) -> Stream:
-            runner = Runner(config, architecture, device, length)
-            return Stream(runner, runner.embed(tables, tokens))
+        def start(described: Architecture, tables: BlockTensors) -> Stream:
+            runner = Runner(described, device)
+            return Stream(runner, runner.embed(embeddings.block, tables, tokens))
 
         listen(Progress("verify", 0, steps, embeddings.block.name))
-        source = start(self._model.runnable_config, self._source.read(embeddings.block, device))
-        written = start(self._config, self._reader.read(embeddings, device))
+        source = start(architecture, self._source.read(embeddings.block, device))
+        written = start(self._written, self._reader.read(embeddings, device))
         for done, layer in enumerate(layers, start=1):
             listen(Progress("verify", done, steps, layer.block.name))
             source.hidden = self._from_source(source, layer).run(source.hidden, batch_size)
@@ -93,18 +95,25 @@ class Comparison:
         )
         yield from zip(expected, (logits[:, :vocabulary] for logits in found), strict=True)
 
+    def _check_carried(self) -> None:
+        for layout in self._layout.blocks[len(self._blocks) :]:
+            source, written = self._source.read(layout.block, self._device), self._reader.read(layout, self._device)
+            for name, tensors in written.items():
+                if not torch.equal(tensors["tensor"], source[name]["tensor"]):
+                    raise Failed(f"{name} is not the source's.", "The checkpoint is damaged: convert it again.")
+
     def _from_source(self, stream: Stream, layout: BlockLayout) -> LoadedBlock:
         return stream.runner.load(layout.block, self._source.read(layout.block, self._device))
 
     def _from_files(self, stream: Stream, layout: BlockLayout) -> LoadedBlock:
         tensors = self._reader.read(layout, self._device)
-        if layout is self._layout.blocks[-1] and "head" not in tensors:
+        if layout.block.kind == "head" and "head" not in tensors:
             tensors["head"] = self._reader.read(self._layout.blocks[0], self._device)["embedding"]
         loaded = stream.runner.load(layout.block, tensors)
-        for role, scheme in layout.schemes.items():
-            loaded.linears[role].register_forward_pre_hook(partial(_as_served, scheme, tensors[role]))
+        for key, scheme in layout.schemes.items():
+            loaded.linears[key].register_forward_pre_hook(partial(_as_served, scheme, tensors[key]))
         if layout.cache:
-            loaded.cache_hook = partial(_as_cached, layout.cache, tensors["cache"])
+            loaded.cache_hook = partial(_as_cached, layout.cache, tensors[CACHE])
         return loaded
 
 

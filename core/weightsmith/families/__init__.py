@@ -3,29 +3,44 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..errors import Refused, nearest
+from ..errors import Refused
+from ..recipe import VariantName
 from ..wording import listed
-from .family import Family
-from .gpt2 import GPT2
-from .llama import LLAMA
+from .alibi import BLOOM, MPT
+from .baichuan import BAICHUANS
+from .falcon import FALCON, REFINED_WEB
+from .family import Config, Family
+from .gemma import GEMMA, GEMMA2, GEMMA3
+from .glm import GLMS
+from .gpt2 import GPT2, GPTJ, JAIS, SANTACODER, STARCODER
+from .llama import LLAMA, MISTRAL, XVERSE
+from .mixtral import ARCTIC, MIXTRAL
+from .phi import PHI3, PHI3_SMALL
+from .qwen import QWEN, QWEN2, QWEN2_MOE, QWEN3, QWEN3_MOE
+from .rotary_gpt import NEMOTRON, PERSIMMON, STARCODER2
+from .vision import VISION_FAMILIES
 
-FAMILIES = (LLAMA, GPT2)
+FAMILIES = (
+    *(LLAMA, MISTRAL, XVERSE, *BAICHUANS, QWEN, QWEN2, QWEN3, PHI3, PHI3_SMALL, GEMMA, GEMMA2, GEMMA3),
+    *(GPT2, SANTACODER, STARCODER, STARCODER2, NEMOTRON, PERSIMMON, JAIS, GPTJ, FALCON, REFINED_WEB, MPT, BLOOM),
+    *(*GLMS, MIXTRAL, QWEN2_MOE, QWEN3_MOE, ARCTIC, *VISION_FAMILIES),
+)
 
 
-def detect(config: Mapping[str, Any]) -> Family:
-    """By exact name, never by resemblance. The source's tensors then have to confirm it."""
-    model_type, classes = config.get("model_type"), config.get("architectures")
-    class_name = classes[0] if isinstance(classes, list) and classes else None
-    for family in FAMILIES:
-        if (
-            model_type in (family.model_type, None)
-            and class_name in (*family.classes, None)
-            and (model_type or class_name)
-        ):
-            return family
-    supported = f"Choose a {listed(family.title for family in FAMILIES)} language model."
+def class_name_of(config: Mapping[str, Any]) -> str | None:
+    return next(map(str, Config(config).items("architectures")), None)
+
+
+def detect(config: Mapping[str, Any], variant: VariantName | None = None) -> Family | None:
+    """By exact name, never by resemblance; None if no family is declared. The tensors then have to confirm it."""
+    model_type, class_name = config.get("model_type"), class_name_of(config)
     if not model_type and not class_name:
-        raise Refused("config.json has neither 'model_type' nor 'architectures'.", supported)
-    close = nearest(str(model_type), (family.model_type for family in FAMILIES))
-    resemblance = f" The nearest family is {close}, which does not compute the same thing." if close else ""
-    raise Refused(f"This model is a {class_name or model_type}, which is not supported.{resemblance}", supported)
+        raise Refused(
+            "config.json has neither 'model_type' nor 'architectures'.", "Give a model in the Hugging Face layout."
+        )
+    kin = [f for f in FAMILIES if model_type in (*f.model_types, None) and class_name in (*f.classes, None)]
+    if variant and (variants := {family.variant: family for family in kin if family.variant}):
+        if variant not in variants:
+            raise Refused(f"This model has no variant {variant}.", f"Use --variant {listed(variants)}.")
+        return variants[variant]
+    return next((family for family in kin if family.recognises(Config(config))), None)

@@ -1,74 +1,107 @@
-from typing import get_args
+"""Llama, and the families that differ from it only in their defaults and names."""
 
-from ..architecture import Architecture, Feed, Span, linear, norm, table
-from ..recipe import RuntimeName
-from .family import Config, Family
-from .rank_terms import RankTerms
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from ..architecture import Architecture, Layer, Module, RankForm
+from .family import Config, Family, runtimes
+from .parts import Sizes, layer, norm
+from .rank_terms import activation, rotary, window
+
+GATED_MLP = "gate_proj up_proj down_proj"
+SEPARATE_QKV = "q_proj k_proj v_proj o_proj"
 
 
-def _describe(config: Config) -> Architecture:
-    hidden = Span("whole", config.count("hidden_size", 4096))
-    inner = Span("inner", config.count("intermediate_size", 11008))
-    heads = config.count("num_attention_heads", 32)
-    kv_heads = config.count("num_key_value_heads", heads)
-    head_size = config.count("head_dim", hidden.size // heads)
-    queries, keys = Span("heads", heads * head_size), Span("kv_heads", kv_heads * head_size)
-    vocabulary = config.count("vocab_size", 32000)
-    attention_bias, mlp_bias = config.flag("attention_bias", False), config.flag("mlp_bias", False)
-
-    ranks = RankTerms(
-        architecture="LlamaForCausalLM",
-        position_embedding_type="rope_gpt_neox",
-        norm_epsilon=config.number("rms_norm_eps", 1e-6),
-        attn_bias=attention_bias,
-        mlp_bias=mlp_bias,
+def llama_layer(sizes: Sizes, *parts: Iterable[Module], **norm_facts: Any) -> Layer:
+    """Llama's two norms around the given attention and MLP."""
+    return layer(
+        norm("attention_norm", "input_layernorm", sizes.width, **norm_facts),
+        norm("mlp_norm", "post_attention_layernorm", sizes.width, **norm_facts),
+        *(module for part in parts for module in part),
     )
-    ranks.activation(config.text("hidden_act", "silu"))
-    ranks.rotary(config)
-    return Architecture(
-        hidden=hidden.size,
-        layers=config.count("num_hidden_layers", 32),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_size=head_size,
-        inner=inner.size,
-        vocabulary=vocabulary,
-        positions=config.count("max_position_embeddings", 2048),
-        tied=config.flag("tie_word_embeddings", False),
-        embeddings=(table("embedding", "model.embed_tokens", vocabulary, hidden.size),),
-        layer=(
-            norm("attention_norm", "input_layernorm", hidden.size),
-            linear("query", "self_attn.q_proj", hidden, queries, bias=attention_bias),
-            linear("key", "self_attn.k_proj", hidden, keys, bias=attention_bias),
-            linear("value", "self_attn.v_proj", hidden, keys, bias=attention_bias),
-            linear("attention_out", "self_attn.o_proj", queries, hidden, bias=attention_bias),
-            norm("mlp_norm", "post_attention_layernorm", hidden.size),
-            linear("mlp_activated", "mlp.gate_proj", hidden, inner, bias=mlp_bias),
-            linear("mlp_linear", "mlp.up_proj", hidden, inner, bias=mlp_bias),
-            linear("mlp_out", "mlp.down_proj", inner, hidden, bias=mlp_bias),
-        ),
-        feeds=(
-            Feed(("query", "key", "value"), "attention_norm"),
-            Feed(("attention_out",), "value"),
-            Feed(("mlp_activated", "mlp_linear"), "mlp_norm"),
-            Feed(("mlp_out",), "mlp_linear"),
-        ),
-        final_norm=norm("final_norm", "model.norm", hidden.size),
-        layers_path="model.layers",
-        attention_path="self_attn",
-        inner_key="intermediate_size",
-        rank_config=ranks.keys,
-        rank_problems=tuple(ranks.problems),
+
+
+def head_norms(sizes: Sizes, names: str = "q_norm k_norm", **facts: Any) -> Iterator[Module]:
+    query, key = names.split()
+    yield norm("query_norm", f"self_attn.{query}", sizes.head_size, **facts)
+    yield norm("key_norm", f"self_attn.{key}", sizes.head_size, **facts)
+
+
+def llama_shell(
+    config: Config, sizes: Sizes, stack: Layer | tuple[Layer, ...], ranks: RankForm, final_norm: Module | None = None
+) -> Architecture:
+    """Llama's embedding, final norm and head around the given layers."""
+    final_norm = final_norm or norm("final_norm", "model.norm", sizes.width)
+    return sizes.architecture(
+        config, (sizes.embedding("model.embed_tokens"),), "model.layers", stack, final_norm, ranks
     )
+
+
+def llama_terms(config: Config, class_name: str, *, joined: bool = False) -> dict[str, Any]:
+    return {
+        "architecture": class_name,
+        "norm_epsilon": config.number("rms_norm_eps", 1e-6),
+        **activation(config.text("hidden_act", "silu"), joined=joined),
+        **rotary(config),
+    }
+
+
+def describe_llama(config: Config) -> Architecture:
+    sizes, attention_bias, mlp_bias = (
+        Sizes.of(config),
+        config.flag("attention_bias", False),
+        config.flag("mlp_bias", False),
+    )
+    attention = sizes.attention("self_attn", SEPARATE_QKV, bias=attention_bias)
+    terms = llama_terms(config, "LlamaForCausalLM") | {"attn_bias": attention_bias, "mlp_bias": mlp_bias}
+    stack = llama_layer(sizes, attention, sizes.mlp("mlp", GATED_MLP, bias=mlp_bias))
+    return llama_shell(config, sizes, stack, RankForm(terms, fp8_by_row=True))
+
+
+MISTRAL_DEFAULTS = {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072}
+
+
+def _describe_mistral(config: Config) -> Architecture:
+    config = config.with_defaults(**MISTRAL_DEFAULTS, sliding_window=4096)
+    llama = describe_llama(Config({**config.values, "attention_bias": False, "mlp_bias": False}))
+    return replace(llama, ranks=replace(llama.ranks, window=window(config)))
+
+
+def as_llama(config: Config) -> Config:
+    """For the remote-code families that kept Llama's settings."""
+    kept = (
+        *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size", "hidden_act"),
+        *("rms_norm_eps", "rope_theta", "tie_word_embeddings"),
+    )
+    positions = config.count("max_position_embeddings model_max_length", 4096)
+    settings = {key: config.values[key] for key in kept if config.has(key)}
+    return config.translated("llama", "LlamaForCausalLM", max_position_embeddings=positions, **settings)
 
 
 LLAMA = Family(
-    name="llama",
-    title="Llama",
-    model_type="llama",
-    classes=("LlamaForCausalLM", "LLaMAForCausalLM"),
-    describe=_describe,
-    runtimes=frozenset(get_args(RuntimeName)),
-    optional_prefix="model.",
-    dropped={".rotary_emb.inv_freq": "a rotary table, which every runtime rebuilds"},
+    "llama",
+    "Llama",
+    ("llama",),
+    ("LlamaForCausalLM", "LLaMAForCausalLM"),
+    describe_llama,
+    runtimes("trtllm vllm engine sglang edge transformers"),
+)
+MISTRAL = Family(
+    "mistral",
+    "Mistral",
+    ("mistral",),
+    ("MistralForCausalLM",),
+    _describe_mistral,
+    runtimes("trtllm vllm engine sglang edge transformers"),
+)
+XVERSE = Family(
+    "xverse",
+    "XVERSE",
+    ("xverse",),
+    ("XverseForCausalLM",),
+    lambda config: describe_llama(as_llama(config)),
+    runtimes("engine sglang"),
+    native=LLAMA,
+    has_rank_reference=False,
 )

@@ -13,30 +13,43 @@ _ACTIVATIONS = {
     "relu2": "squared-relu",
     **dict.fromkeys(("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu"),
 }
+_JOINED_ACTIVATIONS = {"silu": "swiglu", "gelu": "geglu"}
 
 
-class RankTerms:
-    """Collects the keys of a rank checkpoint's config, and whatever that config has no way to say."""
+def cannot_say(what: str, applies: object = True) -> dict[str, Any]:
+    return {what: Problem(f"Rank files cannot express {what}.", "Use --target compressed-tensors.")} if applies else {}
 
-    def __init__(self, **keys: Any) -> None:
-        self.keys = keys
-        self.problems: list[Problem] = []
 
-    def cannot_say(self, what: str) -> None:
-        self.problems.append(Problem(f"Rank files cannot express {what}.", "Use --runtime vllm."))
+def activation(name: str, *, joined: bool = False) -> dict[str, Any]:
+    """`joined` is for an MLP whose two branches are one matrix."""
+    known = _ACTIVATIONS.get(name, "")
+    known = _JOINED_ACTIVATIONS.get(known, "") if joined else known
+    return {"hidden_act": known} if known else cannot_say(f"the activation '{name}'")
 
-    def activation(self, name: str) -> None:
-        if name not in _ACTIVATIONS:
-            self.cannot_say(f"the activation '{name}'")
-        self.keys["hidden_act"] = _ACTIVATIONS.get(name, name)
 
-    def rotary(self, config: Config, default_base: float = 10000.0) -> None:
-        # transformers 5 moved rope_theta and rope_scaling into rope_parameters.
-        scaling = config.section("rope_scaling") or config.section("rope_parameters")
-        base = Config(scaling).number("rope_theta", config.number("rope_theta", default_base))
-        kind = scaling.get("rope_type") or scaling.get("type") or "default"
-        if kind not in ("default", *_ROTARY_KINDS):
-            self.cannot_say(f"rope scaling of the type '{kind}'")
-        numbers = {key: value for key, value in scaling.items() if key not in ("rope_theta", "rope_type", "type")}
-        self.keys["rotary_base"] = base
-        self.keys["rotary_scaling"] = None if kind == "default" else {"type": kind, "rope_type": kind, **numbers}
+def rope_settings(config: Config) -> Config:
+    """transformers 5 moved rope_theta, rope_scaling and partial_rotary_factor into rope_parameters."""
+    outside = {key: config.values[key] for key in ("rope_theta", "partial_rotary_factor") if config.has(key)}
+    return Config(outside | (config.section("rope_scaling") or config.section("rope_parameters")))
+
+
+def rotary(config: Config, kind: str = "rope_gpt_neox") -> dict[str, Any]:
+    rope = rope_settings(config)
+    scaling = rope.text("rope_type type", "default")
+    named_apart = ("rope_theta", "partial_rotary_factor", "rope_type", "type")
+    numbers = {key: value for key, value in rope.values.items() if key not in named_apart}
+    return {
+        "position_embedding_type": kind,
+        "rotary_base": rope.number("rope_theta", 10000.0),
+        "rotary_scaling": None if scaling == "default" else {"type": scaling, "rope_type": scaling, **numbers},
+        **cannot_say(f"rope scaling of the type '{scaling}'", scaling not in ("default", *_ROTARY_KINDS)),
+    }
+
+
+def rotary_share(config: Config) -> dict[str, Any]:
+    return {"rotary_pct": rope_settings(config).number("partial_rotary_factor", 1.0)}
+
+
+def window(config: Config) -> int | None:
+    size = config.count("sliding_window", 0) if config.flag("use_sliding_window", True) else 0
+    return size if 0 < size < config.count("max_position_embeddings", 2048) else None

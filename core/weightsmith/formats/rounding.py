@@ -6,6 +6,7 @@ from torch import Tensor
 from .scheme import BITS, LARGEST, Content, Element, Numbers, Scheme
 
 ModuleTensors = dict[Content, Tensor]
+BlockTensors = dict[str, ModuleTensors]  # by the modules' keys
 
 _SMALLEST_E4M3 = 2.0**-9
 _EXPONENT_BITS = 0x7F800000

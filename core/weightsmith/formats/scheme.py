@@ -10,7 +10,16 @@ LARGEST: dict[Element, int] = {"fp8": 448, "fp4": 6, "int8": 127, "int4": 7}
 # What a module can hold.
 # `weight` is [out, in] and `scale` is [out, groups], even where one value serves every row.
 Content = Literal[
-    "weight", "bias", "scale", "global_scale", "input_scale", "pre_scale", "key_scale", "value_scale", "cache_scale"
+    "weight",
+    "bias",
+    "scale",
+    "global_scale",
+    "input_scale",
+    "pre_scale",
+    "key_scale",
+    "value_scale",
+    "cache_scale",
+    "tensor",  # a parameter of any other kind and shape
 ]
 
 

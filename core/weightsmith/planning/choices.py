@@ -9,6 +9,7 @@ from ..errors import Problem, nearest
 from ..formats.catalogue import FORMATS, GROUP_SIZES, Format
 from ..hardware import capability_of
 from ..recipe import Recipe
+from ..sources.model import Model
 from ..targets import TARGETS
 from ..targets.layout import Request, Target
 from ..wording import listed
@@ -40,6 +41,13 @@ def idle_format_options(recipe: Recipe) -> Iterator[tuple[str, str]]:
         yield key, f"{flag(key)} has no effect on {recipe.format}."
     if recipe.asked("calibration") and not needs_calibration(recipe):
         yield "calibration", f"{recipe.format} needs no calibration, so --calib and its settings have no effect."
+
+
+def idle_model_options(recipe: Recipe, model: Model) -> Iterator[tuple[str, str]]:
+    family = model.family
+    for key, applies in (("variant", family.variant), ("native", family.native), ("ep", model.architecture.experts)):
+        if recipe.asked(key) and not applies:
+            yield key, f"{flag(key)} has no effect on {family.title}."
 
 
 def idle_target_options(recipe: Recipe, target: Target) -> Iterator[tuple[str, str]]:
@@ -97,8 +105,11 @@ def size_problems(asked: Request, target: Target) -> Iterator[Problem]:
     fixes = [f"TP sizes that work: {', '.join(map(str, sizes))}."] if sizes else []
     fixes += [f"Group sizes that work: {', '.join(map(str, groups))}."] if groups else []
     what = f"TP {recipe.tp}" if sizes and not groups else f"{recipe.format} at TP {recipe.tp}"
-    others = [other.name for other in TARGETS.values() if not other.misfits(with_defaults(asked, other))]
-    last_resort = f"Use --target {listed(others)}." if others else "Choose another --format."
+    trials = {other: with_defaults(asked, other) for other in TARGETS.values()}
+    others = [other.name for other, trial in trials.items() if not (other.misfits(trial) or other.problems(trial))]
+    last_resort = (
+        f"Use --target {listed(others)}." if others else "Choose another --format, or --exclude those linears."
+    )
     yield Problem(f"{what} does not fit this model: {listed(misfits, 'and')}.", " ".join(fixes) or last_resort)
 
 
@@ -119,7 +130,13 @@ def excluded_linears(
         elif not matches:
             example = nearest(pattern, paths, cutoff=0) or paths[0]
             problems.append(Problem(f"--exclude '{pattern}' matches no linear.", f"They have names like {example}."))
-    fused = [{block.path(block.module(role)) for role in feed.linears} for block in layers for feed in block.feeds]
+    fused = [
+        {block.path(block.module(key)) for key in keys}
+        for block in layers
+        for feed in block.feeds
+        for keys in feed.fused
+    ]
+    fused += [{block.path(module) for module in block.linears if module.is_routed} for block in layers]
     if companions := sorted({path for group in fused if group & picked for path in group} - picked):
         warnings.append(f"Also left unquantized, since runtimes fuse them: {listed(companions, 'and', most=4)}.")
     if picked and len(picked) + len(companions) == len(paths):

@@ -30,7 +30,7 @@ def output_problems(output: Path, recipe: Recipe, model: Model, needed: int, *, 
     elsewhere = "Choose another folder with -o."
     config = model.repository.local_path("config.json")
     inputs = {
-        "the source model": config and config.parent,
+        "the source model": config and (config.parent.parent if model.outer else config.parent),
         "the tokenizer": recipe.tokenizer and absolute(recipe.tokenizer),
         "the calibration data": absolute(recipe.calibration.data)
         if absolute(recipe.calibration.data).exists()

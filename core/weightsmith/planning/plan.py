@@ -18,8 +18,9 @@ from ..targets import TARGETS
 from ..targets.layout import Layout, Request
 from . import choices
 from .output import default_output, output_problems
-from .route import choose_route
+from .route import choose_route, only_dtype
 from .serving import serving_command
+from .side_files import SideFile, side_files
 
 
 @dataclass
@@ -47,11 +48,15 @@ class Plan:
 
     @property
     def command(self) -> str | None:
-        return serving_command(self.runtime, self.recipe, str(self.output))
+        return serving_command(self.runtime, self.recipe, self.model, str(self.output))
 
     @property
     def weight_bytes(self) -> int:
         return sum(file.size for file in self.layout.files.values()) if self.layout else 0
+
+    @property
+    def side_files(self) -> dict[str, SideFile]:
+        return side_files(self.model, self.recipe, self.layout) if self.layout else {}
 
     @cached_property
     def files(self) -> dict[str, int]:
@@ -60,7 +65,7 @@ class Plan:
             return {}
         weights = {name: file.size for name, file in self.layout.files.items()}
         documents = {name: len(json_bytes(content)) for name, content in self.layout.documents.items()}
-        return weights | documents | {name: origin.files[name] for name, origin in self.model.side_files.items()}
+        return weights | documents | {name: file.size for name, file in self.side_files.items()}
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -104,7 +109,9 @@ def require_workable(plan: Plan) -> Plan:
 def plan_files(recipe: Recipe, model: Model) -> Plan:
     """The part of the plan that holds on any machine and at any time, which is all that reading the files needs."""
     plan = Plan(recipe, model, problems=list(model.problems))
-    idle = list(choices.idle_format_options(recipe))
+    plan.warnings += model.architecture.warnings
+    plan.notes += model.architecture.notes
+    idle = [*choices.idle_format_options(recipe), *choices.idle_model_options(recipe, model)]
     recipe = _pinned(choices.without(recipe, idle), plan)
 
     route = choose_route(recipe, model)
@@ -115,7 +122,9 @@ def plan_files(recipe: Recipe, model: Model) -> Plan:
     recipe = choices.without(recipe, idle).model_copy(update={"runtime": runtime, "target": target.name})
 
     excluded, problems, warnings = choices.excluded_linears(recipe.exclude, model.architecture)
-    asked = Request(model.architecture, model.runnable_config, recipe, model.stores_head, excluded)
+    folder = f"{model.family.subfolder[0]}/" if model.family.subfolder else ""
+    config = model.config | {"model_type": model.config.get("model_type") or model.family.model_types[0]}
+    asked = Request(model.architecture, config, recipe, model.stores_head, excluded, folder)
     request = choices.with_defaults(asked, target)
     plan.recipe = request.recipe
     plan.notes += route.notes
@@ -139,14 +148,21 @@ def _pinned(recipe: Recipe, plan: Plan) -> Recipe:
         plan.warnings.append("--revision has no effect on a folder.")
     if repository.commit and isinstance(repository, Folder):
         plan.notes.append(f"Using the cached copy of {repository.name}, without asking the Hub.")
-    if recipe.dtype is None and model.dtype == "float32":
-        plan.notes.append("The float32 weights are cast to float16; --dtype float32 keeps them.")
+    dtype = recipe.dtype or only_dtype(recipe) or ("float16" if model.dtype == "float32" else model.dtype)
+    if recipe.dtype is None and dtype != model.dtype:
+        why = (
+            ", the only type that this runtime takes with this format"
+            if only_dtype(recipe)
+            else "; --dtype float32 keeps them"
+        )
+        plan.notes.append(f"The {model.dtype} weights are cast to {dtype}{why}.")
     pins = {
         "model": repository.name,
         "revision": repository.commit,
         "tokenizer": recipe.tokenizer and model.tokenizer_repository.name,
         "output": recipe.output and str(absolute(recipe.output)),
-        "dtype": recipe.dtype or ("float16" if model.dtype == "float32" else model.dtype),
+        "dtype": dtype,
+        "variant": model.family.variant,
     }
     return recipe.model_copy(update=pins)
 
@@ -158,9 +174,10 @@ def _choice_notes(asked: Recipe, chosen: Recipe) -> Iterator[str]:
 
 def _padding_warnings(layout: Layout, model: Model) -> Iterator[str]:
     inner = model.architecture.inner
-    spans = {span for module in layout.blocks[1].block.modules for span in module.rows if span.kind == "inner"}
+    layers = dict.fromkeys(layout.block.contents for layout in layout.blocks if layout.block.kind == "layer")
+    spans = {span for layer in layers for module in layer.modules for span in module.rows if span.kind == "inner"}
     for padded in (span.size for span in spans if span.size != inner):
-        yield f"The intermediate size is padded with zeros from {inner} to {padded}, so that groups divide it."
+        yield f"The intermediate size is padded with zeros from {inner} to {padded}, so that GPUs and groups divide it."
 
 
 def _settle_calibration(plan: Plan) -> Iterator[Problem]:

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from ..errors import Problem
+from ..families.family import Family
 from ..formats.catalogue import FORMATS
 from ..hardware import capability_of
-from ..recipe import FormatName, Recipe, RuntimeName, TargetName
+from ..recipe import DtypeName, FormatName, Recipe, RuntimeName, TargetName
 from ..sources.model import Model
 from ..targets import TARGETS
 from ..wording import listed
@@ -31,10 +32,21 @@ class Fit:
     recipe: Recipe
     model: Model
 
+    @property
+    def family(self) -> Family:
+        """The one that the runtime will see."""
+        return (self.recipe.native and self.model.family.native) or self.model.family
+
     @cached_property
     def needs(self) -> dict[str, Support | None]:
         recipe, runtime = self.recipe, self.runtime
-        needs: dict[str, Support | None] = {recipe.format: runtime.formats.get(recipe.format)}
+        body, what = runtime.formats.get(recipe.format), str(recipe.format)
+        if body and self.model.architecture.experts and recipe.format in runtime.experts:
+            targets, what = runtime.experts[recipe.format], f"experts in {recipe.format}"
+            body = body._replace(targets=targets) if targets else None
+        if recipe.format in self.family.unloadable.get(runtime.name, ()):
+            body, what = None, f"{self.family.title} in {recipe.format}"
+        needs: dict[str, Support | None] = {what: body}
         if recipe.lm_head:
             needs[f"a head in {recipe.lm_head}"] = runtime.formats.get(recipe.lm_head)
         if recipe.kv_cache:
@@ -52,15 +64,22 @@ class Fit:
 
     @cached_property
     def obstacle(self) -> str | None:
-        title, recipe, family = self.runtime.title, self.recipe, self.model.family
-        if self.runtime.name not in family.runtimes:
-            return f"{title} has no {family.title} architecture."
+        title, recipe, family = self.runtime.title, self.recipe, self.family
+        takes_ranks = self.runtime.formats["full_prec"].targets == ("trtllm-ranks",)
+        if self.runtime.name not in family.runtimes and not (family.is_general and recipe.runtime and not takes_ranks):
+            return (
+                f"{title} is not known to load {family.title}."
+                if family.is_general
+                else f"{title} has no {family.title} architecture."
+            )
+        if recipe.lm_head and family.plain_head and not takes_ranks and self.runtime.name != "transformers":
+            return f"{title} takes {family.title}'s head only unquantized."
         if lacking := [what for what, support in self.needs.items() if support is None]:
             return f"{title} does not load {listed(lacking)}."
         if not self.targets:
             where = f"from the {recipe.target} target" if recipe.target else "together"
             return f"{title} does not load {listed(self.needs, 'and')} {where}."
-        has_conv1d = any(module.transposed for module in self.model.architecture.layer)
+        has_conv1d = not recipe.native and any(module.transposed for module in self.model.architecture.layer_modules)
         if has_conv1d and FORMATS[recipe.format].scheme and not self.runtime.loads_quantized_conv1d:
             return f"{title} cannot load {family.title}'s Conv1D layers quantized."
         if recipe.tp * recipe.pp > 1 and not self.runtime.splits:
@@ -80,12 +99,23 @@ class Fit:
 
     def cautions(self) -> Iterator[str]:
         title, gpu, capability = self.runtime.title, self.recipe.gpu, capability_of(self.recipe.gpu)
+        if self.family.is_general:
+            check = "" if self.runtime.name == "transformers" else f" Check that your release of {title} has it too."
+            yield (
+                f"No family is declared for {self.family.title}, so it takes the general path: its layers and "
+                f"linears were found from transformers' class.{check}"
+            )
         for what, support in self.needs.items():
             verdict = support.on(capability) if support and capability else "yes"
             if verdict == "weights only":
                 yield f"On {gpu}, {title} runs {what} with 16-bit activations: it saves memory, but little time."
             if verdict == "unknown":
                 yield f"It is not known whether {title} runs {what} on {gpu}."
+
+
+def only_dtype(recipe: Recipe) -> DtypeName | None:
+    support = RUNTIMES[recipe.runtime].formats.get(recipe.format) if recipe.runtime else None
+    return support and support.dtype
 
 
 def choose_route(recipe: Recipe, model: Model) -> Route:
@@ -97,12 +127,15 @@ def choose_route(recipe: Recipe, model: Model) -> Route:
         route = Route(chosen, fit.targets[0], warnings=list(fit.cautions()))
         if not (recipe.runtime or recipe.target):
             route.notes.append(f"No runtime was named, so this is for {fit.runtime.title} (--runtime {chosen}).")
+            if model.family.native and not recipe.native and chosen != DEFAULT_RUNTIMES[0]:
+                route.notes.append(f"--native writes it as {model.family.native.title}, which more runtimes load.")
     elif recipe.target and not recipe.runtime:
         readers = [
             fit for fit in fits.values() if any(recipe.target in s.targets for s in fit.runtime.formats.values())
         ]
         reasons = " ".join(fit.obstacle or "" for fit in readers)
         route = Route(None, recipe.target, warnings=[f"No runtime is known to serve these files. {reasons}"])
+        route.warnings += [f"{model.family.title} takes the general path."] * model.family.is_general
     else:
         first = fits[allowed[0]]
         target = recipe.target or (first.targets or first.runtime.formats["full_prec"].targets)[0]
@@ -120,6 +153,10 @@ def _way_out(fit: Fit, working: list[RuntimeName]) -> str:
         return Fit(fit.runtime, fit.recipe.model_copy(update=changes), fit.model).obstacle
 
     ways = []
+    if (native := fit.model.family.native) and not fit.recipe.native and not obstacle(native=True):
+        ways.append(f"--native, which writes it as {native.title}")
+    if fit.recipe.lm_head and not obstacle(lm_head=None):
+        ways.append("--lm-head none")
     if fit.recipe.target and not obstacle(target=None):
         ways.append(f"--target {Fit(fit.runtime, fit.recipe.changed(target=None), fit.model).targets[0]}")
     if not obstacle(tp=1, pp=1):

@@ -5,7 +5,7 @@ SGLang 1.0, Edge-LLM 0.11, transformers 5.23). Of these only transformers and Ed
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from ..recipe import CacheFormatName, DtypeName, FormatName, RuntimeName, TargetName
@@ -44,6 +44,8 @@ class Runtime:
     splits: bool = True  # serves one model on several GPUs
     loads_quantized_conv1d: bool = True
     cache_alone: tuple[TargetName, ...] = ("modelopt", "compressed-tensors", "trtllm-ranks")
+    # For a model with experts: the formats that it loads in fewer targets, or in none.
+    experts: Mapping[FormatName, tuple[TargetName, ...]] = field(default_factory=dict)
 
 
 _MO: tuple[TargetName, ...] = ("modelopt",)
@@ -68,6 +70,7 @@ _RUNTIMES = (
             "w4a8_awq": Support(_MO, "NNYYY?N", _TRT_GROUPS),
         },
         {"fp8": Support(_MO, "NYYYY?Y")},
+        experts=dict.fromkeys(("fp8_dynamic", "mxfp8", "int4_wo", "int4_awq"), ()),
     ),
     Runtime(
         "vllm",
@@ -87,6 +90,7 @@ _RUNTIMES = (
         },
         {"fp8": Support(_MO + _CT)},
         cache_alone=_CT,
+        experts={"fp8_dynamic": _CT},
     ),
     Runtime(
         "trtllm-engine",
@@ -104,6 +108,7 @@ _RUNTIMES = (
             "w4a8_awq": Support(_RANKS, "NNYY??N"),
         },
         {"fp8": Support(_RANKS, "N?YYY?Y"), "int8": Support(_RANKS, "?YYY???")},
+        experts=dict.fromkeys(("fp8_dynamic", "nvfp4", "int8_sq", "int4_awq", "w4a8_awq"), ()),
     ),
     Runtime(
         "sglang",
@@ -122,6 +127,7 @@ _RUNTIMES = (
         },
         {"fp8": Support(_MO + _CT)},
         cache_alone=_CT,
+        experts={"int8_sq": ()},
     ),
     Runtime(
         "edge-llm",
@@ -138,6 +144,7 @@ _RUNTIMES = (
         },
         {"fp8": Support(_MO, "NN???YY")},
         splits=False,
+        experts=dict.fromkeys(("fp8", "mxfp8", "int8_sq"), ()),
     ),
     Runtime(
         "transformers",
@@ -152,6 +159,7 @@ _RUNTIMES = (
         {"fp8": Support(_CT)},
         splits=False,
         loads_quantized_conv1d=False,
+        experts=dict.fromkeys(("mxfp8", "nvfp4", "int8_sq"), ()),  # NVFP4 even loads, as noise
         cache_alone=_CT,
     ),
 )

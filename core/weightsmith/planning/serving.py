@@ -3,13 +3,14 @@
 import shlex
 
 from ..recipe import Recipe, RuntimeName
+from ..sources.model import Model
 
 _LOAD_IN_TRANSFORMERS = (
     "import sys, transformers; print(transformers.pipeline('text-generation', sys.argv[1])('Once upon a time'))"
 )
 
 
-def serving_command(runtime: RuntimeName | None, recipe: Recipe, folder: str) -> str | None:
+def serving_command(runtime: RuntimeName | None, recipe: Recipe, model: Model, folder: str) -> str | None:
     def sizes(tp_flag: str, pp_flag: str) -> list[str]:
         return [word for flag, n in ((tp_flag, recipe.tp), (pp_flag, recipe.pp)) if n > 1 for word in (flag, str(n))]
 
@@ -31,4 +32,7 @@ def serving_command(runtime: RuntimeName | None, recipe: Recipe, folder: str) ->
     }
     if runtime == "transformers":
         return f'python -c "{_LOAD_IN_TRANSFORMERS}" {shlex.quote(folder)}'
-    return shlex.join(commands[runtime]) if runtime else None
+    # The runtime reads such a model's config or tokenizer with the publisher's code, which lies in the folder.
+    needs_code = model.family.tokenizer or (model.family.native and not recipe.native)
+    trust = {"trtllm": ["--trust_remote_code"], "vllm": ["--trust-remote-code"], "sglang": ["--trust-remote-code"]}
+    return shlex.join(commands[runtime] + (trust.get(runtime, []) if needs_code else [])) if runtime else None

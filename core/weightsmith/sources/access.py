@@ -14,6 +14,7 @@ class HubAccess:
     token: str | None = field(default=None, repr=False)
     cache_dir: str | None = None
     offline: bool = False
+    trust_remote_code: bool = False  # for a tokenizer; a model's own code is never run
 
     @property
     def is_offline(self) -> bool:

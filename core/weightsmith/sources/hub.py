@@ -1,10 +1,13 @@
 """A model on the Hugging Face Hub, pinned to one commit. Only the files that are asked for are downloaded."""
 
+import copy
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import HfApi, RepoFile, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError
 from huggingface_hub.utils.tqdm import tqdm
 
 from .access import HubAccess, Unreachable, explained
@@ -17,17 +20,29 @@ class HubRepository:
         with explained(name, revision):
             commit = self._api.resolve_revision(name, revision=revision, cache_dir=access.cache_dir).resolved
             self.commit: str | None = commit
-            entries = self._api.list_repo_tree(name, revision=commit)
-            self.files = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+        self._prefix = ""
+        self.files = self._listing()
+
+    def _listing(self) -> dict[str, int]:
+        with explained(self.name, self.commit), suppress(EntryNotFoundError):
+            entries = self._api.list_repo_tree(self.name, self._prefix.rstrip("/") or None, revision=self.commit)
+            return {e.path.removeprefix(self._prefix): e.size for e in entries if isinstance(e, RepoFile)}
+        return {}
+
+    def inside(self, folder: str) -> "HubRepository":
+        inner = copy.copy(self)
+        inner._prefix += f"{folder}/"
+        inner.files = inner._listing()
+        return inner
 
     def local_path(self, file: str) -> Path | None:
-        return _cached(self.name, file, self.commit, self._access)
+        return _cached(self.name, self._prefix + file, self.commit, self._access)
 
     def fetch(self, file: str, on_bytes: Callable[[int], None] | None = None) -> Path:
         with explained(self.name, self.commit):
             path = hf_hub_download(
                 self.name,
-                file,
+                self._prefix + file,
                 revision=self.commit,
                 cache_dir=self._access.cache_dir,
                 token=self._access.token,
@@ -39,7 +54,9 @@ class HubRepository:
         if path := self.local_path(file):
             return read_headers(path)
         with explained(self.name, self.commit):
-            tensors = self._api.parse_safetensors_file_metadata(self.name, file, revision=self.commit).tensors
+            tensors = self._api.parse_safetensors_file_metadata(
+                self.name, self._prefix + file, revision=self.commit
+            ).tensors
         return {name: TensorHeader(file, tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors.items()}
 
 

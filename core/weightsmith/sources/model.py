@@ -1,67 +1,59 @@
 """A source model, opened from its config and tensor headers alone, with every tensor accounted for."""
 
-from collections import Counter
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from fnmatch import fnmatch
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
-from math import prod
 from typing import Any
 
-from ..architecture import Architecture, Block, Module
+from ..architecture import Architecture, Module
 from ..errors import Problem, Refused
 from ..families import detect
 from ..families.family import Config, Family
-from ..files import absolute, read_json_object
-from ..recipe import DtypeName
+from ..families.general import general_family
+from ..files import absolute
+from ..recipe import DtypeName, VariantName
+from ..running import surveyor
 from ..targets.layout import DTYPE_BYTES, DTYPE_CODES
 from ..wording import listed
 from .access import DEFAULT_ACCESS, HubAccess
+from .contents import commonest_type, read_config, read_tensor_headers, tokenizer_files, vocabulary_files
 from .repository import Folder, Repository, TensorHeader
 
-_INDEX, _SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
-_VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
-_TOKENIZER_FILES = (*_VOCABULARIES, "tokenizer_config.json", "merges.txt", "*_tokens*.json", "chat_template.*")
-_MODEL_NOTES = ("generation_config.json", "LICENSE*", "NOTICE*", "USE_POLICY*")
+_FLOAT_TYPES = (*DTYPE_CODES.values(), "F64")
+_ROTARY_TABLE = {".inv_freq": "a rotary table, which every runtime rebuilds"}
 
 
 @dataclass(frozen=True)
 class Model:
-    repository: Repository
+    repository: Repository  # of the language model
     tokenizer_repository: Repository
     config: dict[str, Any]
     family: Family
     architecture: Architecture
     headers: dict[str, TensorHeader]  # empty where there is only a config
-
-    @property
-    def runnable_config(self) -> dict[str, Any]:
-        return self.config | {"model_type": self.family.model_type}
+    outer: Repository | None = None  # where the language model is a subfolder of something larger
 
     @property
     def weight_files(self) -> dict[str, int]:
         return {file: self.repository.files[file] for file in sorted({h.file for h in self.headers.values()})}
 
     @property
-    def side_files(self) -> dict[str, Repository]:
-        """The files that go into the output unchanged, and where each comes from."""
-        notes = dict.fromkeys(_matching(self.repository, _MODEL_NOTES), self.repository)
-        return notes | dict.fromkeys(_matching(self.tokenizer_repository, _TOKENIZER_FILES), self.tokenizer_repository)
+    def tokenizer_files(self) -> list[str]:
+        return tokenizer_files(self.tokenizer_repository)
 
     @property
     def has_tokenizer(self) -> bool:
-        return bool(_matching(self.tokenizer_repository, _VOCABULARIES))
+        return bool(vocabulary_files(self.tokenizer_repository))
 
     @cached_property
     def dtype(self) -> DtypeName:
         """The type that most weights are stored in."""
-        counts: Counter[str] = Counter()
-        for header in self.headers.values():
-            counts[header.dtype] += prod(header.shape)
-        stated = self.config.get("dtype") or self.config.get("torch_dtype")
-        commonest = max(counts, key=counts.__getitem__, default=None)
-        return next((n for n, code in DTYPE_CODES.items() if (code == commonest if counts else n == stated)), "float32")
+        settings = Config(Config(self.config).section("text_config") | self.config)
+        stated, commonest = settings.text("dtype torch_dtype", ""), commonest_type(self.headers)
+        return next(
+            (n for n, code in DTYPE_CODES.items() if (code == commonest if commonest else n == stated)), "float32"
+        )
 
     @property
     def size(self) -> int:
@@ -71,56 +63,77 @@ class Model:
     def download_size(self) -> int:
         return sum(size for file, size in self.weight_files.items() if not self.repository.local_path(file))
 
-    @property
+    @cached_property
     def stores_head(self) -> bool:
         """Whether the head is a tensor of its own. A config may say tied, and the files still hold both."""
-        return not self.architecture.tied or all(self._stored_as(name) for name in self._tied_names)
+        return not self.architecture.tied or all(self._spelt(name) for name in self._tied_names)
 
-    @property
+    @cached_property
     def _tied_names(self) -> tuple[str, str]:
         embedding = self.architecture.embedding_block.module("embedding")
         return f"{embedding.path}.weight", f"{self.architecture.head_block.module('head').path}.weight"
 
-    def _stored_as(self, name: str) -> str | None:
-        spellings = (name, name.removeprefix(self.family.optional_prefix))
-        return next((spelling for spelling in spellings if spelling in self.headers), None)
+    def _spelt(self, name: str) -> str | None:
+        if name in self.headers:
+            return name
+        others = (other + name.removeprefix(usual) for usual, other in self.family.spellings if name.startswith(usual))
+        return next((spelling for spelling in others if spelling in self.headers), None)
 
-    def source_name(self, block: Block, module: Module, parameter: str) -> str | None:
-        """What the source calls a module's `weight` or `bias`."""
-        name = f"{block.path(module)}.{parameter}"
+    def source_name(self, name: str) -> str | None:
+        """What this source calls the tensor that its family usually calls `name`."""
         twins = self._tied_names if self.architecture.tied and name in self._tied_names else ()
-        return next(filter(None, map(self._stored_as, (name, *twins))), None)
+        return next(filter(None, map(self._spelt, (name, *twins))), None)
+
+    @cached_property
+    def _expected(self) -> dict[str, tuple[Module, tuple[int, ...]]]:
+        return {
+            name: (module, shape)
+            for block in self.architecture.blocks()
+            for module in block.modules
+            for name, shape in block.stored_shapes(module).items()
+        }
+
+    @cached_property
+    def _leftovers(self) -> list[str]:
+        used = set(map(self.source_name, self._expected)) if self.headers else set()
+        return [name for name in self.headers if name not in used]
 
     @cached_property
     def dropped(self) -> dict[str, str]:
         """The tensors that are left out, and why."""
-        return {name: why for name in self.headers for end, why in self.family.dropped.items() if name.endswith(end)}
+        reasons = {f"{re.escape(end)}$": why for end, why in (_ROTARY_TABLE | dict(self.family.dropped)).items()}
+        reasons |= dict.fromkeys(self.architecture.ignored, "transformers does not load it either")
+        return {name: why for name in self._leftovers for pattern, why in reasons.items() if re.search(pattern, name)}
 
     @cached_property
     def problems(self) -> tuple[Problem, ...]:
         """Where the tensors are not the ones that the config describes."""
-        missing, misshapen, mistyped, used = [], [], [], set(self.dropped)
-        for block in self.architecture.blocks() if self.headers else ():
-            for module in block.modules:
-                shapes = {"weight": module.shape[::-1] if module.transposed else module.shape}
-                for parameter, shape in (shapes | ({"bias": module.shape[:1]} if module.bias else {})).items():
-                    if (name := self.source_name(block, module, parameter)) is None:
-                        missing.append(f"{block.path(module)}.{parameter}")
-                        continue
-                    used.add(name)
-                    header = self.headers[name]
-                    if header.shape != shape:
-                        misshapen.append(f"{name} (is {list(header.shape)}, not {list(shape)})")
-                    if header.dtype not in (*DTYPE_CODES.values(), "F64"):
-                        mistyped.append(f"{name} ({header.dtype})")
+        missing, misshapen, mistyped = [], [], []
+        for usual_name, (module, shape) in self._expected.items() if self.headers else ():
+            if (name := self.source_name(usual_name)) is None:
+                missing.append(usual_name)
+                continue
+            header = self.headers[name]
+            if header.shape != shape:
+                misshapen.append(f"{name} (is {list(header.shape)}, not {list(shape)})")
+            if header.dtype not in (DTYPE_BYTES if module.kept_type else _FLOAT_TYPES):
+                mistyped.append(f"{name} ({header.dtype})")
         same_model = "Check that config.json and the weight files come from the same model, and are complete."
+        unplaced = [name for name in self._leftovers if name not in self.dropped]
         findings = (
             (missing, "The weight files lack", same_model),
             (misshapen, "These shapes disagree with config.json:", same_model),
             (mistyped, "These weights are not plain floats:", "Convert the unquantized original instead."),
-            ([name for name in self.headers if name not in used], f"{self.family.title} has no place for", same_model),
+            (unplaced, f"{self.family.title} has no place for", same_model),
         )
         return tuple(Problem(f"{what} {listed(names, 'and', most=3)}.", fix) for names, what, fix in findings if names)
+
+    def described_by(self, config: Mapping[str, Any]) -> Architecture:
+        """This model as another config has it, such as the one that was written with its converted weights."""
+        family = detect(
+            config, self.family.variant if config.get("model_type") == self.config.get("model_type") else None
+        )
+        return _describe(family, config) if family else surveyor.survey(config, {})
 
 
 def open_repository(name: str, revision: str | None, access: HubAccess) -> Repository:
@@ -137,56 +150,51 @@ def open_repository(name: str, revision: str | None, access: HubAccess) -> Repos
 
 
 def open_model(
-    name: str, revision: str | None = None, tokenizer: str | None = None, access: HubAccess = DEFAULT_ACCESS
+    name: str,
+    revision: str | None = None,
+    tokenizer: str | None = None,
+    access: HubAccess = DEFAULT_ACCESS,
+    variant: VariantName | None = None,
 ) -> Model:
-    repository = open_repository(name, revision, access)
-    config = _read_config(repository)
-    family = detect(config)
-    architecture = family.describe(Config(config))
-    if architecture.heads % architecture.kv_heads:
-        cause = f"config.json has {architecture.heads} heads, which {architecture.kv_heads} KV heads do not divide."
-        raise Refused(cause, "Mend it, or get the file again.")
+    repository, outer = open_repository(name, revision, access), None
+    config = settings = read_config(repository)
+    family = detect(config, variant)
+    if family and family.subfolder:
+        folder, key = family.subfolder
+        outer, repository = repository, repository.inside(folder)
+        config = read_config(repository) if "config.json" in repository.files else Config(config).section(key)
+        settings = {key: config}
+    headers = read_tensor_headers(repository)
+    if family:
+        architecture = _with_carried(_describe(family, settings), family, config, headers)
+    else:
+        usual = commonest_type(headers)
+        architecture = surveyor.survey(config, {name: h.dtype for name, h in headers.items() if h.dtype != usual})
+        family = general_family(str(config["model_type"]), architecture)
+        architecture = _uncast(architecture, headers)
     tokenizer_repository = open_repository(tokenizer, None, access) if tokenizer else repository
-    with ThreadPoolExecutor(8) as pool:  # a large model on the Hub is a request for each of its many shards
-        shards = pool.map(repository.headers, _weight_files(repository))
-        headers = {name: header for shard in shards for name, header in shard.items()}
-    return Model(repository, tokenizer_repository, config, family, architecture, headers)
+    return Model(repository, tokenizer_repository, config, family, architecture, headers, outer)
 
 
-def _matching(repository: Repository, patterns: Iterable[str]) -> list[str]:
-    return [file for file in repository.files if any(fnmatch(file, pattern) for pattern in patterns)]
+def _describe(family: Family, config: Mapping[str, Any]) -> Architecture:
+    return family.describe(Config({**config, "model_type": config.get("model_type") or family.model_types[0]}))
 
 
-def _read_config(repository: Repository) -> dict[str, Any]:
-    name, original = repository.name, "Give the original, unquantized model instead."
-    if "config.json" not in repository.files:
-        if "adapter_config.json" in repository.files:
-            raise Refused(f"{name} is an adapter, not a whole model.", "Merge it into its base model first.")
-        if _matching(repository, ["*.gguf"]):
-            raise Refused(f"{name} holds GGUF files.", original)
-        raise Refused(f"{name} has no config.json.", "Give a model in the Hugging Face layout.")
-    config = read_json_object(repository.fetch("config.json"))
-    if "rank0.safetensors" in repository.files:
-        raise Refused(f"{name} holds TensorRT-LLM rank files.", "Give the model that they were made from.")
-    if config.get("quantization_config") or "hf_quant_config.json" in repository.files:
-        raise Refused(f"{name} is already quantized.", original)
-    return config
+def _with_carried(
+    architecture: Architecture, family: Family, config: Mapping[str, Any], headers: Mapping[str, TensorHeader]
+) -> Architecture:
+    """The other parts are whatever the files hold; with only a config, whatever transformers would save."""
+    shapes = {name: header.shape for name, header in headers.items()}
+    if family.carries and not headers and "transformers" in family.runtimes:
+        try:
+            shapes = surveyor.stored_shapes(config)
+        except Refused as error:
+            return replace(architecture, warnings=(f"The sizes leave out the vision parts. {error.problems[0].cause}",))
+    names = [name for name in shapes if family.carries and name.removeprefix("model.").startswith(family.carries)]
+    carried = tuple(Module("other", name, "tensor", dimensions=shapes[name]) for name in names)
+    return _uncast(replace(architecture, carried=carried), headers)
 
 
-def _weight_files(repository: Repository) -> list[str]:
-    if _SINGLE_FILE in repository.files:
-        return [_SINGLE_FILE]
-    if _INDEX not in repository.files:
-        files = _matching(repository, ["*.safetensors"])
-        if not files and _matching(repository, ["pytorch_model*.bin", "*.pth"]):
-            fix = "Load it with transformers and save it again, which writes safetensors."
-            raise Refused(f"{repository.name} has its weights only as PyTorch pickles.", fix)
-        return files
-    weight_map = read_json_object(repository.fetch(_INDEX)).get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise Refused(f"{_INDEX} of {repository.name} has no weight_map.", "Get the file again.")
-    files = sorted(set(map(str, weight_map.values())))
-    if absent := [file for file in files if file not in repository.files]:
-        cause = f"{repository.name} lacks {listed(absent, 'and', most=3)}, which its index names."
-        raise Refused(cause, "Finish downloading or copying the model.")
-    return files
+def _uncast(architecture: Architecture, headers: Mapping[str, TensorHeader]) -> Architecture:
+    carried = (replace(m, kept_type=headers[m.path].dtype) if m.path in headers else m for m in architecture.carried)
+    return replace(architecture, carried=tuple(carried))

@@ -31,6 +31,9 @@ class Repository(Protocol):
     def headers(self, file: str) -> dict[str, TensorHeader]:
         """The tensors of a safetensors file, without reading their data."""
 
+    def inside(self, folder: str) -> "Repository":
+        """The files of a subfolder, under the same name; none, if there is no such folder."""
+
 
 def read_headers(path: Path) -> dict[str, TensorHeader]:
     try:
@@ -48,7 +51,7 @@ class Folder:
     def __init__(self, path: Path, name: str | None = None, commit: str | None = None) -> None:
         self.path, self.name, self.commit = path, name or str(path), commit
         try:
-            self.files = {file.name: file.stat().st_size for file in sorted(path.iterdir()) if file.is_file()}
+            self.files = {file.name: file.stat().st_size for file in _listing(path) if file.is_file()}
         except OSError as error:
             raise unreadable(path, error) from error
 
@@ -60,3 +63,10 @@ class Folder:
 
     def headers(self, file: str) -> dict[str, TensorHeader]:
         return read_headers(self.path / file)
+
+    def inside(self, folder: str) -> "Folder":
+        return Folder(self.path / folder, self.name, self.commit)
+
+
+def _listing(folder: Path) -> list[Path]:
+    return sorted(folder.iterdir()) if folder.exists() else []

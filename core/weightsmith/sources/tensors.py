@@ -8,7 +8,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from ..architecture import Block, Module
-from ..targets.codec import BlockTensors
+from ..formats.rounding import BlockTensors
 from .model import Model
 
 
@@ -22,21 +22,33 @@ class TensorFiles:
 
 
 class SourceWeights:
-    """A model's tensors by role, in their stored type, with every linear as [out, in]."""
+    """A model's tensors by module, in their stored type, with every linear as [out, in]."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
         self._files = TensorFiles({file: model.repository.fetch(file) for file in model.weight_files})
 
-    def read(self, block: Block, device: torch.device, modules: Iterable[Module] | None = None) -> BlockTensors:
+    def read(
+        self,
+        block: Block,
+        device: torch.device,
+        modules: Iterable[Module] | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> BlockTensors:
+        """`dtype` is the one in which a model that rescales its own weights would do so."""
         tensors: BlockTensors = {}
         for module in block.modules if modules is None else modules:
-            weight = self._read(self._model.source_name(block, module, "weight")).to(device)
-            tensors[module.role] = {"weight": weight.T.contiguous() if module.transposed else weight}
-            if module.bias:
-                tensors[module.role]["bias"] = self._read(self._model.source_name(block, module, "bias")).to(device)
+            first, *bias = (self._read(name).to(device) for name in block.stored_shapes(module))
+            if module.unit_rows:
+                first = torch.nn.functional.normalize(first.to(dtype or torch.float32), eps=1e-7)
+            tensors[module.key] = {
+                "tensor" if module.kind == "tensor" else "weight": first.T.contiguous() if module.transposed else first
+            }
+            if bias:
+                tensors[module.key]["bias"] = bias[0]
         return tensors
 
-    def _read(self, name: str | None) -> Tensor:
+    def _read(self, usual_name: str) -> Tensor:
+        name = self._model.source_name(usual_name)
         assert name, "the plan has found every tensor"
         return self._files.read(self._model.headers[name].file, name)

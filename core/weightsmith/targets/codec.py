@@ -2,20 +2,21 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from math import log
+from typing import Any, cast, get_args
 
 import torch
 from torch import Tensor
 
-from ..architecture import Role
+from ..architecture import Key
 from ..errors import Failed
 from ..formats import packing
-from ..formats.rounding import ModuleTensors
+from ..formats.rounding import BlockTensors
 from ..formats.scheme import BITS, Content, Scheme
-from .layout import KERNEL_ORDERS, SINGLE_VALUE_SHAPES, BlockLayout, Entry, Field, Piece, StoredTensor
+from .layout import KERNEL_ORDERS, SINGLE_VALUE_SHAPES, BlockLayout, Entry, Field, Made, Piece, StoredTensor
 
-BlockTensors = dict[Role, ModuleTensors]
 TORCH_DTYPES = {
+    "F64": torch.float64,
     "F32": torch.float32,
     "F16": torch.float16,
     "BF16": torch.bfloat16,
@@ -24,42 +25,68 @@ TORCH_DTYPES = {
     "U8": torch.uint8,
     "I32": torch.int32,
     "I64": torch.int64,
+    "BOOL": torch.bool,
 }
 _STACKED = ("weight", "bias", "scale")  # the contents that have a value for each row
 _EXPONENT_BIAS = 127
+_FIRST_SINUSOID = 2  # the positions before it are for padding
 
 
 def encode(layout: BlockLayout, tensors: BlockTensors) -> Iterator[tuple[StoredTensor, Tensor]]:
     for entry in layout.entries:
-        scheme = layout.schemes.get(entry.pieces[0].role)
+        scheme = layout.schemes.get(entry.pieces[0].key)
         for field in entry.fields:
             stored = layout.stored(entry, field)
-            value = _packed(field, scheme, _gathered(entry, field, scheme, tensors))
-            yield stored, value.reshape(stored.shape).to(TORCH_DTYPES[stored.dtype])
+            dtype = TORCH_DTYPES[stored.dtype]
+            if field.holds in get_args(Made):
+                yield stored, _made(entry, field, stored.shape).to(dtype)
+                continue
+            parts = [
+                _packed(field, scheme, _gathered(part, field, scheme, tensors), dtype).to(dtype)
+                for part in entry.by_expert(field) or [entry]
+            ]
+            yield stored, (torch.stack(parts) if len(parts) > 1 else parts[0]).reshape(stored.shape)
 
 
 def decode(layout: BlockLayout, read: Callable[[StoredTensor], Tensor]) -> BlockTensors:
     """Rejoin the pieces. What several ranks each hold a copy of has to agree."""
-    regions: dict[tuple[Role, Content], dict[tuple[range, ...], Tensor]] = {}
+    regions: dict[tuple[Key, Content], dict[tuple[range, ...], Tensor]] = {}
     for entry in layout.entries:
-        scheme = layout.schemes.get(entry.pieces[0].role)
-        for field in entry.fields:
-            if field.holds == "dimensions" or field.holds == "unused":
-                continue
-            stored = layout.stored(entry, field)
-            value = _unpacked(entry, field, scheme, read(stored))
-            heights = [len(piece.rows) for piece in entry.pieces]
-            parts = value.split(heights) if field.holds in _STACKED else [value] * len(heights)
-            for piece, part in zip(entry.pieces, parts, strict=True):
-                known = regions.setdefault((piece.role, field.holds), {})
-                first = known.setdefault(_region(field.holds, piece, scheme), part)
+        scheme = layout.schemes.get(entry.pieces[0].key)
+        for field in (field for field in entry.fields if field.holds not in get_args(Made)):
+            stored, content = layout.stored(entry, field), cast(Content, field.holds)
+            for piece, part in _by_piece(entry, field, scheme, read(stored)):
+                known = regions.setdefault((piece.key, content), {})
+                first = known.setdefault(_region(content, piece, scheme), part)
                 if first is not part and not torch.allclose(first, part, rtol=1e-6, atol=0):
                     cause = f"{stored.name} in {stored.file} differs from another copy of the same values."
                     raise Failed(cause, "The checkpoint is damaged: convert it again.")
     tensors: BlockTensors = {}
-    for (role, content), parts_by_region in regions.items():
-        tensors.setdefault(role, {})[content] = _joined(parts_by_region)
+    for (key, content), parts_by_region in regions.items():
+        tensors.setdefault(key, {})[content] = _joined(parts_by_region)
     return tensors
+
+
+def _by_piece(entry: Entry, field: Field, scheme: Scheme | None, value: Tensor) -> Iterator[tuple[Piece, Tensor]]:
+    if experts := entry.by_expert(field):
+        for expert, own in zip(experts, value, strict=True):
+            yield from _by_piece(expert, field, scheme, own)
+        return
+    value, heights = _unpacked(entry, field, scheme, value), [len(piece.rows) for piece in entry.pieces]
+    yield from zip(
+        entry.pieces, value.split(heights) if field.holds in _STACKED else [value] * len(heights), strict=True
+    )
+
+
+def _made(entry: Entry, field: Field, shape: tuple[int, ...]) -> Tensor:
+    if field.holds == "dimensions":
+        return torch.tensor([sum(len(piece.rows) for piece in entry.pieces), len(entry.pieces[0].columns or ())])
+    if field.holds == "sinusoids":
+        count, pairs = shape[0], shape[1] // 2
+        speeds = torch.exp(torch.arange(pairs).float() * -(log(10000) / (pairs - 1)))
+        angles = (torch.arange(count).float() + _FIRST_SINUSOID)[:, None] * speeds
+        return torch.cat((angles.sin(), angles.cos()), dim=1)
+    return torch.full(shape, float(field.holds == "ones"))
 
 
 def _region(content: Content, piece: Piece, scheme: Scheme | None) -> tuple[range, ...]:
@@ -80,13 +107,9 @@ def _index(region: tuple[range, ...]) -> tuple[slice, ...]:
 
 
 def _gathered(entry: Entry, field: Field, scheme: Scheme | None, tensors: BlockTensors) -> Tensor:
-    content = field.holds
-    if content == "dimensions":
-        return torch.tensor(tensors[entry.pieces[0].role]["weight"].shape)
-    if content == "unused":
-        return torch.ones(())
+    content = cast(Content, field.holds)
     pieces = entry.pieces if content in _STACKED else entry.pieces[:1]
-    parts = [tensors[piece.role][content][_index(_region(content, piece, scheme))] for piece in pieces]
+    parts = [tensors[piece.key][content][_index(_region(content, piece, scheme))] for piece in pieces]
     return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
@@ -112,7 +135,9 @@ def _packers(field: Field, scheme: Scheme | None, width: int) -> tuple[Callable[
     return (packing.pack_fp4, packing.unpack_fp4) if field.form == "fp4_pairs" else None
 
 
-def _packed(field: Field, scheme: Scheme | None, value: Tensor) -> Tensor:
+def _packed(field: Field, scheme: Scheme | None, value: Tensor, dtype: torch.dtype) -> Tensor:
+    if (field.times, field.plus) != (1, 0):
+        value = (value.to(dtype) if field.casts_first else value).float() * field.times + field.plus
     if field.form in SINGLE_VALUE_SHAPES:
         value = value.flatten()[0]
     if field.reciprocal:
@@ -129,7 +154,9 @@ def _unpacked(entry: Entry, field: Field, scheme: Scheme | None, value: Tensor) 
     if packers := _packers(field, scheme, len(entry.pieces[0].columns or ())):
         codes: Tensor = packers[1](value)
         return codes
-    if field.holds in ("weight", "bias") and scheme is None:
+    if (field.times, field.plus) != (1, 0):
+        return (value.float() - field.plus) / field.times
+    if field.holds in ("weight", "bias", "tensor") and scheme is None:
         return value
     value = value.float()
     if field.holds == "scale":

@@ -1,14 +1,23 @@
 """The compressed-tensors layout, which vLLM, SGLang and transformers read."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from ..architecture import Block
 from ..formats.catalogue import CACHE_FORMATS, FORMATS, smoothquant_scheme
 from ..formats.scheme import BITS, Numbers, Scheme
 from ..recipe import FormatName
-from .hugging_face import UNASSIGNED, HuggingFaceLayout, Linears, cache_problems, misfits
+from .hugging_face import (
+    UNASSIGNED,
+    Attention,
+    HuggingFaceLayout,
+    Linears,
+    cache_problems,
+    carried_parts,
+    head_path,
+    misfits,
+)
 from .layout import CACHE_PIECE, Dialect, Entry, Field, Layout, Request, Target
 
 _FP8_CODES = Field("weight", "weight", "F8_E4M3")
@@ -50,9 +59,9 @@ def _dialect(name: FormatName, request: Request) -> Dialect:
     return Dialect("pack-quantized", with_model_scales(scheme), _PACKED_FIELDS)
 
 
-def _cache_entries(request: Request, block: Block) -> Iterator[Entry]:
+def _cache_entries(attention: Attention) -> Iterator[Entry]:
     fields = (Field("k_scale", "key_scale", "F32", "one"), Field("v_scale", "value_scale", "F32", "one"))
-    yield Entry(UNASSIGNED, block.prefix + request.architecture.attention_path, (CACHE_PIECE,), fields)
+    yield Entry(UNASSIGNED, attention.whole, (CACHE_PIECE,), fields)
 
 
 def _arguments(numbers: Numbers, *, is_input: bool) -> dict[str, Any]:
@@ -73,13 +82,31 @@ def _arguments(numbers: Numbers, *, is_input: bool) -> dict[str, Any]:
     return keys
 
 
+def _anywhere(path: str) -> str:
+    return f"re:(.*\\.)?{re.escape(path)}$"
+
+
+def _ignored(request: Request, linears: Linears) -> Iterator[str]:
+    """Readers match their own names for the modules, which for a model of several parts are not the files' names."""
+    architecture, head = request.architecture, request.architecture.head_block.module("head")
+    start = architecture.layers_path.rpartition(".")[0] + "."
+    for path in linears.plain:
+        if not architecture.carried:
+            yield path
+        else:
+            yield _anywhere(path.rpartition(".")[2] if path == head.path else path.removeprefix(start))
+    if not (request.recipe.lm_head or architecture.runnable.is_own or head.places[0] in linears.plain):
+        yield head.places[0]
+    yield from (f"re:(.*\\.)?{re.escape(part)}(\\..*)?$" for part in carried_parts(architecture))
+
+
 def _describe(request: Request, linears: Linears) -> tuple[dict[str, Any], dict[str, Any]]:
-    head = request.architecture.head_block.module("head").path
+    head = head_path(request)
     targets: dict[Dialect, list[str]] = {}
     if body := next((dialect for path, dialect in linears.quantized.items() if path != head), None):
         targets[body] = ["Linear"]
     if head in linears.quantized:
-        targets.setdefault(linears.quantized[head], []).append(f"re:.*{head}$")
+        targets.setdefault(linears.quantized[head], []).append(_anywhere(head.rpartition(".")[2]))
     groups = {
         f"group_{number}": {
             "targets": names,
@@ -95,7 +122,7 @@ def _describe(request: Request, linears: Linears) -> tuple[dict[str, Any], dict[
         "format": labels.pop() if len(labels) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": groups,
-        "ignore": linears.plain if body else [],
+        "ignore": list(_ignored(request, linears)) if body else [],
     }
     if request.recipe.kv_cache:
         config["kv_cache_scheme"] = _arguments(CACHE_FORMATS[request.recipe.kv_cache], is_input=True)
@@ -107,7 +134,7 @@ _LAYOUT = HuggingFaceLayout(_dialect, _cache_entries, _describe)
 
 def _lay_out(request: Request) -> Layout:
     layout = _LAYOUT.lay_out(request)
-    if any(m.transposed and m.role in block.schemes for block in layout.blocks for m in block.block.modules):
+    if not request.recipe.native and any(m.transposed and quantized for m, quantized in request.layer_linears()):
         warning = (
             "Do not load these files with transformers: it takes quantized Conv1D layers for floats, and writes noise."
         )
@@ -115,4 +142,4 @@ def _lay_out(request: Request) -> Layout:
     return layout
 
 
-COMPRESSED_TENSORS = Target("compressed-tensors", "compressed-tensors", (), cache_problems, misfits, _lay_out)
+COMPRESSED_TENSORS = Target("compressed-tensors", "compressed-tensors", ("native",), cache_problems, misfits, _lay_out)

@@ -1,19 +1,32 @@
 """What the two Hugging Face layouts share: the source's module names, whole tensors, and shards with an index."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
-from math import lcm
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..architecture import Block, Module, Role
+from ..architecture import Architecture, Block, Key, Module
 from ..errors import Problem
 from ..formats.catalogue import FORMATS
 from ..formats.scheme import Scheme
 from ..recipe import FormatName
-from .layout import BIAS, WEIGHT, BlockLayout, Dialect, Entry, Field, Layout, Piece, Request
+from .layout import (
+    BIAS,
+    DTYPE_BYTES,
+    MODEL_DTYPE,
+    WEIGHT,
+    BlockLayout,
+    Dialect,
+    Entry,
+    Field,
+    Layout,
+    Piece,
+    Request,
+    with_resized_inner,
+)
 from .splitting import head_misfits, round_up, width_misfits
 
 SHARD_BYTES = 5 * 10**9
+_CARRIED_BLOCK_BYTES = 2**28
 UNASSIGNED = ""  # an entry's file, until the shards are dealt out
 
 
@@ -21,67 +34,147 @@ UNASSIGNED = ""  # an entry's file, until the shards are dealt out
 class Linears:
     """The paths of a checkpoint's linears, by how they are stored."""
 
-    quantized: dict[str, Dialect]
-    plain: list[str]
+    quantized: dict[str, Dialect] = field(default_factory=dict)
+    plain: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Attention:
+    """The paths that the scales of a layer's KV cache are named after."""
+
+    whole: str
+    key: str
+    value: str
 
 
 @dataclass(frozen=True)
 class HuggingFaceLayout:
     dialect: Callable[[FormatName, Request], Dialect]
-    cache_entries: Callable[[Request, Block], Iterable[Entry]]
+    cache_entries: Callable[[Attention], Iterable[Entry]]
     # The `quantization_config` of config.json, and any further JSON files.
     describe: Callable[[Request, Linears], tuple[dict[str, Any], dict[str, Any]]]
 
     def lay_out(self, request: Request) -> Layout:
-        architecture, recipe, inner = request.architecture, request.recipe, padded_inner(request)
-        linears = Linears({}, [])
-        blocks = [self._block(request, block.resized("inner", inner), linears) for block in architecture.blocks()]
-
-        config = dict(request.config)
-        config |= {key: recipe.dtype for key in ("dtype", "torch_dtype") if key in config or key == "dtype"}
-        if inner != architecture.inner:
-            config[architecture.inner_key] = inner
-        notes = []
-        if recipe.lm_head and architecture.tied:
-            config["tie_word_embeddings"] = False
-            notes.append("The quantized head becomes a tensor of its own; the embedding it was tied to is unchanged.")
-        documents: dict[str, Any] = {"config.json": config}
+        architecture, recipe, linears = request.architecture, request.recipe, Linears()
+        whole = with_resized_inner(architecture, padded_inner(request))
+        blocks = [self._block(request, part, linears) for block in whole for part in _in_parts(block)]
+        documents: dict[str, Any] = {"config.json": _config(request)}
         if linears.quantized or recipe.kv_cache:
-            config["quantization_config"], more = self.describe(request, linears)
+            documents["config.json"]["quantization_config"], more = self.describe(request, linears)
             documents |= more
-        layout = Layout(tuple(_sharded(blocks)), documents, tuple(notes))
-        if len(layout.files) > 1:
-            tensors = [tensor for block in layout.blocks for tensor in block.tensors()]
+        blocks = list(_sharded(blocks, request.folder))
+        tensors = [tensor for block in blocks for tensor in block.tensors()] if _is_sharded(blocks) else []
+        if tensors:
             documents["model.safetensors.index.json"] = {
                 "metadata": {"total_size": sum(tensor.size for tensor in tensors)},
-                "weight_map": {tensor.name: tensor.file for tensor in tensors},
+                "weight_map": {tensor.name: tensor.file.removeprefix(request.folder) for tensor in tensors},
             }
-        return layout
+        untied = "The quantized head becomes a tensor of its own; the embedding it was tied to is unchanged."
+        notes = (untied,) if recipe.lm_head and architecture.tied else ()
+        documents = {request.folder + name: content for name, content in documents.items()}
+        return Layout(tuple(blocks), documents, notes, folder=request.folder)
 
     def _block(self, request: Request, block: Block, linears: Linears) -> BlockLayout:
-        schemes: dict[Role, Scheme] = {}
-        entries = []
+        schemes: dict[Key, Scheme] = {}
+        entries: dict[str, Entry] = {}
         for module in block.modules:
             fields: tuple[Field, ...] = (WEIGHT,)
+            parts = stored_parts(request, block, module)
             if name := request.format_of(block, module):
-                dialect = linears.quantized[block.path(module)] = self.dialect(name, request)
-                schemes[module.role], fields = dialect.applied(block, module)
-            elif module.kind == "linear":
-                linears.plain.append(block.path(module))
+                dialect = self.dialect(name, request)
+                linears.quantized.update(dict.fromkeys(parts, dialect))
+                schemes[module.key], fields = dialect.applied(block, module)
+            elif module.kind in ("linear", "small"):
+                linears.plain.extend(parts)
+            elif module.kind == "tensor":
+                fields = (Field("", "tensor", module.kept_type or MODEL_DTYPE, shape=module.shape),)
+                if block.kind != "carried" and len(module.shape) == 2 and module.path.endswith(".weight"):
+                    linears.plain.append(block.path(module).removesuffix(".weight"))  # a reader may take it for one
             if name or module.role != "head" or request.stores_head:
-                entries.append(Entry(UNASSIGNED, block.path(module), (Piece.whole(module),), _oriented(module, fields)))
-        if cache := request.cache(block):
-            entries += self.cache_entries(request, block)
-        return BlockLayout(block, request.dtype, schemes, tuple(entries), cache)
+                fields = (
+                    _oriented(fields, transposed=module.transposed and not request.recipe.native)
+                    + (BIAS,) * module.bias
+                )
+                for path, piece in parts.items():
+                    before = entries[path].pieces if path in entries else ()
+                    entries[path] = Entry(UNASSIGNED, path, (*before, piece), fields)
+        cache = request.cache(block)
+        scales = self.cache_entries(_attention(request, block)) if cache else ()
+        return BlockLayout(block, request.dtype, schemes, (*entries.values(), *scales), cache)
 
 
-def _oriented(module: Module, fields: tuple[Field, ...]) -> tuple[Field, ...]:
+def stored_parts(request: Request, block: Block, module: Module) -> dict[str, Piece]:
+    """A module's name in the output. Under its native architecture, it may be cut into its spans."""
+    if not request.recipe.native:
+        return {block.path(module): Piece.whole(module)}
+    prefix = f"{request.architecture.runnable.layers_path}.{block.layer}." if block.kind == "layer" else ""
+    if len(module.places) == 1:
+        return {prefix + module.places[0]: Piece.whole(module)}
+    spans = enumerate(module.places)
+    return {prefix + place: Piece.whole(module)._replace(rows=module.stored_rows(index)[0]) for index, place in spans}
+
+
+def head_path(request: Request) -> str:
+    block = request.architecture.head_block
+    return next(iter(stored_parts(request, block, block.module("head"))))
+
+
+def carried_parts(architecture: Architecture) -> list[str]:
+    """A name for each part that is not the language model. Runtimes nest these differently, so it is one word."""
+    language_model = {*architecture.layers_path.split("."), "model"}
+    matrices = (module.path.split(".") for module in architecture.carried if len(module.shape) == 2)
+    return sorted({next(word for word in words if word not in language_model) for words in matrices})
+
+
+def _attention(request: Request, block: Block) -> Attention:
+    inputs = (module for module in block.modules if module.role in ("key", "value", "key_value", "qkv"))
+    paths = [path for module in inputs for path in stored_parts(request, block, module)]
+    whole = paths[0].rpartition(".")[0]
+    return Attention(whole, *paths[-2:]) if len(paths) > 1 else Attention(whole, whole, whole)
+
+
+def _config(request: Request) -> dict[str, Any]:
+    architecture, recipe, inner = request.architecture, request.recipe, padded_inner(request)
+    config = dict(architecture.runnable.config if recipe.native else request.config)
+    changes: dict[str, Any] = {"tie_word_embeddings": False} if recipe.lm_head and architecture.tied else {}
+
+    def updated(section: Mapping[str, Any], *, is_top: bool) -> dict[str, Any]:
+        types = {key: recipe.dtype for key in ("dtype", "torch_dtype") if key in section or (is_top and key == "dtype")}
+        return {**section, **types, **changes}
+
+    config = updated(config, is_top=True)
+    if isinstance(config.get("text_config"), dict):
+        config["text_config"] = updated(config["text_config"], is_top=False)
+    if inner != architecture.inner and architecture.inner_key:
+        *sections, key = architecture.inner_key
+        if recipe.native:
+            config[key if key in config else "intermediate_size"] = inner
+        else:
+            (config[sections[0]] if sections else config)[key] = inner * architecture.inner_factor
+    return config
+
+
+def _oriented(fields: tuple[Field, ...], *, transposed: bool) -> tuple[Field, ...]:
     """vLLM and SGLang transpose whatever a Conv1D module calls `weight`, quantized or not."""
-    turned = (replace(field, transposed=module.transposed and field.suffix == "weight") for field in fields)
-    return (*turned, *(BIAS,) * module.bias)
+    return tuple(replace(field, transposed=field.suffix == "weight") for field in fields) if transposed else fields
 
 
-def _sharded(blocks: list[BlockLayout]) -> Iterator[BlockLayout]:
+def _in_parts(block: Block) -> Iterator[Block]:
+    """Carried tensors have nothing to do with each other, so few of them need be in memory at once."""
+    part: list[Module] = []
+    for module in block.modules if block.kind == "carried" else ():
+        if sum(held.parameters * DTYPE_BYTES[held.kept_type or "F32"] for held in part) > _CARRIED_BLOCK_BYTES:
+            yield block.with_modules(tuple(part))
+            part = []
+        part.append(module)
+    yield block.with_modules(tuple(part)) if part else block
+
+
+def _is_sharded(blocks: list[BlockLayout]) -> bool:
+    return len({entry.file for block in blocks for entry in block.entries[:1]}) > 1
+
+
+def _sharded(blocks: list[BlockLayout], folder: str) -> Iterator[BlockLayout]:
     shards: list[int] = []
     filled = 0
     for block in blocks:
@@ -91,7 +184,7 @@ def _sharded(blocks: list[BlockLayout]) -> Iterator[BlockLayout]:
         filled = size if is_full else filled + size
     for block, shard in zip(blocks, shards, strict=True):
         file = f"model-{shard:05}-of-{shards[-1]:05}.safetensors" if shards[-1] > 1 else "model.safetensors"
-        yield replace(block, entries=tuple(replace(entry, file=file) for entry in block.entries))
+        yield replace(block, entries=tuple(replace(entry, file=folder + file) for entry in block.entries))
 
 
 def _group(request: Request, name: FormatName | None) -> int:
@@ -102,15 +195,15 @@ def _group(request: Request, name: FormatName | None) -> int:
 
 def padded_inner(request: Request) -> int:
     group, inner = _group(request, request.recipe.format), request.architecture.inner
-    return round_up(inner, group * request.recipe.tp) if group > 1 else inner
+    return round_up(inner, group * request.recipe.tp) if request.architecture.inner_key else inner
 
 
 def misfits(request: Request) -> list[str]:
     """The runtime splits these files as it loads them, and fails there if they do not divide."""
     recipe, hidden = request.recipe, request.architecture.hidden
-    body = _group(request, recipe.format)
+    body, group = _group(request, recipe.format), _group(request, recipe.lm_head)
     found = head_misfits(request.architecture, recipe.tp) or width_misfits(request, body, padded_inner(request))
-    if not found and hidden % (group := lcm(body, _group(request, recipe.lm_head))):
+    if not found and hidden % group:
         return [f"the hidden size {hidden} is not a multiple of {group}"]
     return found
 
@@ -119,4 +212,6 @@ def cache_problems(request: Request) -> list[Problem]:
     if request.recipe.kv_cache == "int8":
         cause = "No runtime reads an INT8 KV cache from a Hugging Face layout."
         return [Problem(cause, "Use --kv-cache fp8, or --target trtllm-ranks.")]
+    if request.recipe.kv_cache and not request.architecture.has_cache:
+        return [Problem("Not every layer of this model has plain keys and values to quantize.", "Drop --kv-cache.")]
     return []

@@ -11,14 +11,14 @@ from functools import cached_property
 from math import prod
 from typing import Any, Literal, NamedTuple
 
-from ..architecture import Architecture, Block, Module, Role
+from ..architecture import CACHE, Architecture, Block, Key, Layer, Module
 from ..errors import Problem
 from ..formats.catalogue import CACHE_FORMATS
 from ..formats.scheme import BITS, Content, Numbers, Scheme
 from ..recipe import DtypeName, FormatName, Recipe, TargetName
 
 DTYPE_CODES: dict[DtypeName, str] = {"float16": "F16", "bfloat16": "BF16", "float32": "F32"}
-DTYPE_BYTES = {"I64": 8, "F32": 4, "I32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "I8": 1, "U8": 1}
+DTYPE_BYTES = {"I64": 8, "F64": 8, "F32": 4, "I32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "I8": 1, "U8": 1, "BOOL": 1}
 MODEL_DTYPE = "model"
 
 Form = Literal[
@@ -37,6 +37,8 @@ Form = Literal[
 ]
 SINGLE_VALUE_SHAPES: dict[Form, tuple[int, ...]] = {"scalar": (), "one": (1,), "cell": (1, 1)}
 KERNEL_ORDERS = ("ampere", "hopper", "plain")
+# Tensors that come from no module: a loader wants them, and nothing is read back from them.
+Made = Literal["dimensions", "ones", "zeros", "sinusoids"]
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,16 @@ class Field:
     """One stored tensor of a module."""
 
     suffix: str
-    holds: Content | Literal["dimensions", "unused"]
+    holds: Content | Made
     dtype: str = MODEL_DTYPE
     form: Form = "whole"
     reciprocal: bool = False
     transposed: bool = False
+    # Stored is value * times + plus, computed from the value as the checkpoint's type holds it if `casts_first`.
+    times: float = 1
+    plus: float = 0
+    casts_first: bool = False
+    shape: tuple[int, ...] | None = None  # where it does not follow from the pieces
 
 
 WEIGHT, BIAS = Field("weight", "weight"), Field("bias", "bias")
@@ -63,26 +70,32 @@ class Dialect:
     fields: tuple[Field, ...]
     pre_scale: Field | None = None
     folds_into_norms: bool = False  # a linear that follows a norm has no pre-scale of its own
+    # The runtime ignores the pre-scale of linears that it fuses, and demands one, if only of ones, of all others.
+    ignores_fused_pre_scales: bool = False
 
     def applied(self, block: Block, module: Module) -> tuple[Scheme, tuple[Field, ...]]:
-        feed = block.feed(module.role)
-        follows_norm = feed and feed.producer and block.module(feed.producer).kind == "norm"
-        if self.pre_scale is None or (self.folds_into_norms and follows_norm):
+        feed = block.feed(module.key)
+        if self.pre_scale is None or feed is None:
             return self.scheme, self.fields
-        return replace(self.scheme, keeps_pre_scale=True), (*self.fields, self.pre_scale)
+        folds = self.folds_into_norms and feed.producer is not None and block.module(feed.producer).kind == "norm"
+        if not (folds or (self.ignores_fused_pre_scales and feed.has_fused_linears)):
+            return replace(self.scheme, keeps_pre_scale=True), (*self.fields, self.pre_scale)
+        if self.ignores_fused_pre_scales and (module.is_routed or (module.key,) in feed.fused):
+            return self.scheme, (*self.fields, replace(self.pre_scale, holds="ones"))
+        return self.scheme, self.fields
 
 
 class Piece(NamedTuple):
-    role: Role
+    key: Key
     rows: range
     columns: range | None = None
 
     @classmethod
     def whole(cls, module: Module) -> "Piece":
-        return cls(module.role, *map(range, module.shape))
+        return cls(module.key, range(0)) if module.kind == "tensor" else cls(module.key, *map(range, module.shape))
 
 
-CACHE_PIECE = Piece("cache", range(1))
+CACHE_PIECE = Piece(CACHE, range(1))
 
 
 @dataclass(frozen=True)
@@ -93,15 +106,26 @@ class Entry:
     name: str
     pieces: tuple[Piece, ...]
     fields: tuple[Field, ...]
+    experts: int = 0  # the pieces are those of this many, which get an axis of their own in all but the input's scale
+
+    def by_expert(self, field: Field) -> list["Entry"]:
+        if not self.experts or field.holds == "input_scale":
+            return []
+        each = len(self.pieces) // self.experts
+        return [replace(self, pieces=self.pieces[n * each : (n + 1) * each], experts=0) for n in range(self.experts)]
 
     def shape(self, field: Field, scheme: Scheme | None) -> tuple[int, ...]:
+        if field.shape is not None:
+            return field.shape
+        if experts := self.by_expert(field):
+            return (len(experts), *experts[0].shape(field, scheme))
         rows, columns = sum(len(piece.rows) for piece in self.pieces), len(self.pieces[0].columns or ())
         if field.form in SINGLE_VALUE_SHAPES:
             return SINGLE_VALUE_SHAPES[field.form]
         if field.holds == "dimensions":
             return (2,)
         if field.form in ("vector", "row"):
-            length = columns if field.holds == "pre_scale" else rows
+            length = columns if field.holds in ("pre_scale", "ones") else rows
             return (length,) if field.form == "vector" else (1, length)
         if field.holds == "bias" or not columns:
             return (rows,)
@@ -134,14 +158,14 @@ class StoredTensor(NamedTuple):
 class BlockLayout:
     block: Block  # with the padded sizes
     dtype: DtypeName
-    schemes: Mapping[Role, Scheme]  # of the modules that are quantized
+    schemes: Mapping[Key, Scheme]  # of the modules that are quantized
     entries: tuple[Entry, ...]
     cache: Numbers | None = None
 
     def stored(self, entry: Entry, field: Field) -> StoredTensor:
         dtype = DTYPE_CODES[self.dtype] if field.dtype == MODEL_DTYPE else field.dtype
-        shape = entry.shape(field, self.schemes.get(entry.pieces[0].role))
-        return StoredTensor(entry.file, f"{entry.name}.{field.suffix}", dtype, shape)
+        shape = entry.shape(field, self.schemes.get(entry.pieces[0].key))
+        return StoredTensor(entry.file, f"{entry.name}.{field.suffix}" if field.suffix else entry.name, dtype, shape)
 
     def tensors(self) -> Iterator[StoredTensor]:
         return (self.stored(entry, field) for entry in self.entries for field in entry.fields)
@@ -174,6 +198,8 @@ class Layout:
     documents: Mapping[str, Mapping[str, Any]]  # the JSON files, by name
     notes: tuple[str, ...] = ()  # what the user should know about these files
     warnings: tuple[str, ...] = ()
+    folder: str = ""  # of the language model within the output, with its slash
+    is_whole_model: bool = True  # or only the language model
 
     @cached_property
     def files(self) -> dict[str, WeightFile]:
@@ -193,6 +219,7 @@ class Request:
     recipe: Recipe
     stores_head: bool
     excluded: frozenset[str] = field(default_factory=frozenset)  # paths of linears that stay unquantized
+    folder: str = ""  # where the source keeps its language model, with its slash
 
     @property
     def dtype(self) -> DtypeName:
@@ -209,6 +236,13 @@ class Request:
         name = self.recipe.lm_head if module.role == "head" else self.recipe.format
         return None if name == "full_prec" else name
 
+    def layer_linears(self) -> Iterator[tuple[Module, bool]]:
+        """Each kind of linear in the layers, and whether it is quantized."""
+        stack = self.architecture.stack
+        for index in range(len(stack)) if self.excluded else map(stack.index, dict.fromkeys(stack)):
+            block = self.architecture.layer_block(index)
+            yield from ((module, self.format_of(block, module) is not None) for module in block.linears)
+
     def changed(self, **values: Any) -> "Request":
         return replace(self, recipe=self.recipe.model_copy(update=values))
 
@@ -222,3 +256,12 @@ class Target:
     misfits: Callable[[Request], list[str]]  # the sizes that this TP and group size do not divide
     lay_out: Callable[[Request], Layout]
     unread: Callable[[Recipe], dict[str, str]] = lambda recipe: {}  # keys that it ignores for this recipe, and why
+
+
+def with_resized_inner(architecture: Architecture, inner: int) -> Iterator[Block]:
+    """Layers that were alike stay one object, which matters with hundreds of experts in each."""
+    resized: dict[Layer, Layer] = {}
+    for block in architecture.blocks():
+        if block.contents not in resized:
+            resized[block.contents] = block.resized("inner", inner).contents
+        yield replace(block, contents=resized[block.contents])

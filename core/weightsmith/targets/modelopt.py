@@ -5,12 +5,20 @@ from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
-from ..architecture import Block
 from ..errors import Problem
 from ..formats.catalogue import FORMATS
 from ..formats.scheme import BITS, Numbers
 from ..recipe import FormatName
-from .hugging_face import UNASSIGNED, HuggingFaceLayout, Linears, cache_problems, misfits
+from .hugging_face import (
+    UNASSIGNED,
+    Attention,
+    HuggingFaceLayout,
+    Linears,
+    cache_problems,
+    carried_parts,
+    misfits,
+    stored_parts,
+)
 from .layout import CACHE_PIECE, Dialect, Entry, Field, Request, Target
 
 _FP8_CODES, _INT8_CODES = Field("weight", "weight", "F8_E4M3"), Field("weight", "weight", "I8")
@@ -40,20 +48,14 @@ def _dialect(name: FormatName, request: Request) -> Dialect:
     dialect = Dialect(label, FORMATS[name].with_group(request.recipe.group_size), fields)
     if name == "int8_sq":
         return replace(dialect, pre_scale=_PRE_SCALE)
-    # TensorRT-LLM demands a pre-scale on unfused INT4 linears, if only of ones, and ignores it on fused ones.
     if name in ("int4_awq", "w4a8_awq") or (name == "int4_wo" and request.recipe.runtime == "trtllm"):
-        return replace(dialect, pre_scale=_PRE_SCALE, folds_into_norms=True)
+        return replace(dialect, pre_scale=_PRE_SCALE, folds_into_norms=True, ignores_fused_pre_scales=True)
     return dialect
 
 
-def _cache_entries(request: Request, block: Block) -> Iterator[Entry]:
-    paths = {module.role: module.path for module in block.modules}
-    fused = request.architecture.attention_path
-    for path, field in (
-        (paths.get("key", fused), Field("k_scale", "key_scale", "F32", "scalar")),
-        (paths.get("value", fused), Field("v_scale", "value_scale", "F32", "scalar")),
-    ):
-        yield Entry(UNASSIGNED, block.prefix + path, (CACHE_PIECE,), (field,))
+def _cache_entries(attention: Attention) -> Iterator[Entry]:
+    yield Entry(UNASSIGNED, attention.key, (CACHE_PIECE,), (Field("k_scale", "key_scale", "F32", "scalar"),))
+    yield Entry(UNASSIGNED, attention.value, (CACHE_PIECE,), (Field("v_scale", "value_scale", "F32", "scalar"),))
 
 
 def _algorithm(dialect: Dialect) -> dict[str, Any]:
@@ -78,8 +80,9 @@ def _float_numbers(numbers: Numbers, *, is_input: bool) -> dict[str, Any]:
 def _describe(request: Request, linears: Linears) -> tuple[dict[str, Any], dict[str, Any]]:
     """Some runtimes read config.json and others the separate file, so both say the same."""
     producer = {"name": "modelopt", "version": version("nvidia-modelopt")}
-    embedding = request.architecture.embedding_block.module("embedding").path
-    excluded = sorted([*linears.plain, embedding])
+    tables = request.architecture.embedding_block
+    embedding = stored_parts(request, tables, tables.module("embedding"))
+    excluded = sorted([*linears.plain, *embedding, *(f"*{part}*" for part in carried_parts(request.architecture))])
     dialects = set(linears.quantized.values())
     flat: dict[str, Any] = {}
     if len(dialects) > 1 or (dialects and request.recipe.format == "full_prec"):
@@ -118,4 +121,4 @@ def _problems(request: Request) -> list[Problem]:
 
 
 _LAYOUT = HuggingFaceLayout(_dialect, _cache_entries, _describe)
-MODELOPT = Target("modelopt", "ModelOpt's Hugging Face layout", (), _problems, misfits, _LAYOUT.lay_out)
+MODELOPT = Target("modelopt", "ModelOpt's Hugging Face layout", ("native",), _problems, misfits, _LAYOUT.lay_out)

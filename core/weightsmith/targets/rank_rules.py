@@ -1,13 +1,17 @@
 """What TensorRT-LLM's loader and kernels demand of rank files. Much of what breaks these loads, and computes noise."""
 
-from ..architecture import Role
+from collections.abc import Iterator
+
 from ..errors import Problem
 from ..formats.scheme import Scheme
+from ..wording import listed
 from .layout import Dialect, Request
 from .rank_dialects import is_plugin, rank_dialect
+from .rank_names import rank_name
 from .splitting import head_misfits, round_up, stages, width_misfits
 
 ATTENTION_HEAD_SIZES = (32, 48, 64, 80, 96, 104, 112, 128, 144, 160, 192, 224, 256)
+_EXPERT_FORMATS = ("fp8", "int8_wo", "int4_wo")
 
 
 def body_dialect(request: Request) -> Dialect | None:
@@ -22,15 +26,20 @@ def kernel_tile(scheme: Scheme) -> int | None:
 def padded_inner(request: Request) -> int:
     dialect, inner = body_dialect(request), request.architecture.inner
     multiple = dialect and (kernel_tile(dialect.scheme) or dialect.scheme.weights.group)
-    return round_up(inner, multiple * request.recipe.tp) if multiple else inner
+    recipe, kinds = request.recipe, {span.kind for module in request.architecture.layer_modules for span in module.rows}
+    return round_up(inner, (multiple or 1) * recipe.tp // recipe.ep) if "inner" in kinds else inner
 
 
-def excluded_by_stage(request: Request) -> list[set[tuple[int, Role]]]:
-    """The excluded linears as (layer within its file, role)."""
+def splits_embedding(request: Request) -> bool:
+    return request.recipe.parallel_embedding or (request.architecture.ranks.splits_embedding and request.recipe.tp > 1)
+
+
+def excluded_by_stage(request: Request) -> list[set[tuple[int, str]]]:
+    """The excluded linears as (layer within its file, name)."""
     architecture = request.architecture
     return [
         {
-            (place, module.role)
+            (place, rank_name(architecture.ranks, module))
             for place, block in enumerate(map(architecture.layer_block, layers))
             for module in block.linears
             if block.path(module) in request.excluded
@@ -42,6 +51,10 @@ def excluded_by_stage(request: Request) -> list[set[tuple[int, Role]]]:
 def misfits(request: Request) -> list[str]:
     architecture, recipe, dialect = request.architecture, request.recipe, body_dialect(request)
     tp, hidden = recipe.tp, architecture.hidden
+    if tp > 1 and not architecture.ranks.splits:
+        return ["its norms inside the attention and the MLP need whole rows"]
+    if tp % recipe.ep:
+        return [f"{tp} GPUs do not make {recipe.ep} equal groups for the experts"]
     if found := head_misfits(architecture, tp):
         return found
     if recipe.parallel_embedding and recipe.embedding_sharding_dim == 1 and hidden % tp:
@@ -59,7 +72,9 @@ def misfits(request: Request) -> list[str]:
 
 def problems(request: Request) -> list[Problem]:
     recipe, dialect = request.recipe, body_dialect(request)
-    found = [*request.architecture.rank_problems, *_embedding_problems(request, dialect)]
+    if found := request.architecture.ranks.problems:
+        return found
+    found = [*_class_problems(request, dialect), *_embedding_problems(request, dialect)]
     if recipe.format != "full_prec" and dialect is None:
         return [*found, Problem(f"Rank files cannot hold {recipe.format}.", "Use --target modelopt.")]
     if recipe.lm_head and recipe.lm_head != recipe.format:
@@ -77,6 +92,35 @@ def problems(request: Request) -> list[Problem]:
     return found + (_exclusion_problems(request, dialect) if request.excluded else [])
 
 
+def _class_problems(request: Request, dialect: Dialect | None) -> Iterator[Problem]:
+    architecture, recipe, form = request.architecture, request.recipe, request.architecture.ranks
+    this_class = "TensorRT-LLM's class for this model"
+    if recipe.pp > 1 and not form.pipelines:
+        yield Problem(f"{this_class} cannot be pipelined.", "Use --pp 1, and split it with --tp.")
+    if architecture.experts % recipe.ep:
+        sizes = (ep for ep in range(1, recipe.tp + 1) if architecture.experts % ep == recipe.tp % ep == 0)
+        yield Problem(
+            f"{architecture.experts} experts do not divide into {recipe.ep} groups.", f"Use --ep {listed(sizes)}."
+        )
+    if form.head_factor != 1 and (recipe.lm_head or recipe.share_embedding):
+        yield Problem(
+            f"{this_class} wants a head of its own, rescaled and in floats.", "Drop --lm-head and --share-embedding."
+        )
+    if dialect is None:
+        return
+    if architecture.experts and recipe.format not in _EXPERT_FORMATS:
+        yield Problem(
+            f"Rank files cannot hold experts in {recipe.format}.",
+            f"Use --format {listed(_EXPERT_FORMATS)}, or --runtime vllm.",
+        )
+    elif is_plugin(dialect) and not form.smoothquant_plugins:
+        yield Problem(
+            f"The SmoothQuant plugins do not compute what {this_class} does.", "Use --smoothquant-form modelopt."
+        )
+    elif dialect.scheme.weights.clamp and not form.fp8_by_row:
+        yield Problem(f"{this_class} has no {dialect.label}.", "Use --format fp8.")
+
+
 def _exclusion_problems(request: Request, dialect: Dialect) -> list[Problem]:
     if is_plugin(dialect) or dialect.scheme.weights.clamp:
         cause = f"{dialect.label} replaces whole blocks, so no linear can be left out."
@@ -87,7 +131,7 @@ def _exclusion_problems(request: Request, dialect: Dialect) -> list[Problem]:
     by_stage, layers = excluded_by_stage(request), stages(request.architecture.layers, request.recipe.pp)
     everywhere = set().union(*by_stage)
     if any(
-        own != {(place, role) for place, role in everywhere if place < len(held)}
+        own != {(place, name) for place, name in everywhere if place < len(held)}
         for own, held in zip(by_stage, layers, strict=True)
     ):
         cause = "Rank files number each stage's layers from 0, so --exclude has to pick the same places in every stage."
@@ -97,7 +141,7 @@ def _exclusion_problems(request: Request, dialect: Dialect) -> list[Problem]:
 
 def _embedding_problems(request: Request, dialect: Dialect | None) -> list[Problem]:
     recipe, found = request.recipe, []
-    splits_rows = recipe.parallel_embedding and recipe.embedding_sharding_dim == 0
+    splits_rows = splits_embedding(request) and recipe.embedding_sharding_dim == 0
     if recipe.int8_embedding and not (dialect and dialect.label == "W8A16"):
         found.append(
             Problem("An INT8 embedding needs INT8 weights.", "Use --format int8_wo, or drop --int8-embedding.")

@@ -2,107 +2,128 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
-from ..architecture import Block, Module, Role, Span
+from ..architecture import Block, Key, Module, Span
 from ..formats.scheme import Scheme
 from ..recipe import Recipe
 from . import rank_rules
-from .layout import BIAS, CACHE_PIECE, WEIGHT, BlockLayout, Dialect, Entry, Field, Layout, Piece, Request, Target
-from .rank_dialects import FP8_ROW_CLAMP, int8_embedding, is_plugin
-from .splitting import pieces, round_up, stages
-
-_QKV = "attention.qkv"
-# Modules with one name are stacked, in the family's order.
-_NAMES: dict[Role, str] = {
-    "embedding": "transformer.vocab_embedding",
-    "position_embedding": "transformer.position_embedding",
-    "attention_norm": "input_layernorm",
-    "query": _QKV,
-    "key": _QKV,
-    "value": _QKV,
-    "qkv": _QKV,
-    "attention_out": "attention.dense",
-    "mlp_norm": "post_layernorm",
-    "mlp_activated": "mlp.fc",
-    "mlp_linear": "mlp.gate",
-    "mlp_out": "mlp.proj",
-    "final_norm": "transformer.ln_f",
-    "head": "lm_head",
-}
-# A list of exclusions replaces the loader's own, so ours has to repeat them.
-_USUALLY_EXCLUDED = ("*lm_head", "*router", "*vocab_embedding", "*position_embedding", "*block_embedding")
+from .layout import (
+    BIAS,
+    CACHE_PIECE,
+    KERNEL_ORDERS,
+    WEIGHT,
+    BlockLayout,
+    Dialect,
+    Entry,
+    Field,
+    Layout,
+    Piece,
+    Request,
+    Target,
+    with_resized_inner,
+)
+from .rank_config import rank_config
+from .rank_dialects import int8_embedding, is_plugin
+from .rank_names import POSITION_TABLE, QKV, rank_name
+from .splitting import pieces, round_up, slices, stages
 
 
 def _lay_out(request: Request) -> Layout:
     architecture, recipe = request.architecture, request.recipe
     dialect = rank_rules.body_dialect(request)
-    blocks = [_block(request, dialect, _embedding_block(request), stage=0, prefix="")]
+    embeddings, *resized = with_resized_inner(architecture, rank_rules.padded_inner(request))
+    blocks = [_block(request, dialect, _split_tables(request, embeddings), stage=0, prefix="")]
     for stage, layers in enumerate(stages(architecture.layers, recipe.pp)):
         for place, index in enumerate(layers):
-            block = architecture.layer_block(index).resized("inner", rank_rules.padded_inner(request))
-            blocks.append(_block(request, dialect, block, stage, f"transformer.layers.{place}."))
+            blocks.append(_block(request, dialect, resized[index], stage, f"transformer.layers.{place}."))
     tile = rank_rules.kernel_tile(dialect.scheme) if dialect and recipe.lm_head else None
     head = architecture.head_block.resized("vocabulary", round_up(architecture.vocabulary, (tile or 1) * recipe.tp))
     blocks.append(_block(request, dialect, head, recipe.pp - 1, ""))
-    documents = {"config.json": _config(request, dialect)}
-    return Layout(tuple(blocks), documents, tuple(_notes(request, dialect)), tuple(_warnings(request)))
+    documents = {"config.json": rank_config(request, dialect)}
+    notes, warnings = tuple(_notes(request, dialect)), tuple(_warnings(request))
+    return Layout(tuple(blocks), documents, notes, warnings, is_whole_model=False)
 
 
-def _embedding_block(request: Request) -> Block:
-    recipe, block = request.recipe, request.architecture.embedding_block
-
+def _split_tables(request: Request, block: Block) -> Block:
     def split(table: Module) -> Module:
         entries, width = table.shape
-        if recipe.embedding_sharding_dim == 1:
+        if request.recipe.embedding_sharding_dim == 1:
             return replace(table, columns=Span("inner", width))
-        return replace(table, rows=(Span("vocabulary", round_up(entries, recipe.tp)),))
+        return replace(table, rows=(Span("vocabulary", round_up(entries, request.recipe.tp)),))
 
-    return replace(block, modules=tuple(map(split, block.modules))) if recipe.parallel_embedding else block
+    if not rank_rules.splits_embedding(request):
+        return block
+    return block.with_modules(tuple(split(module) if module.kind == "table" else module for module in block.modules))
 
 
 def _block(request: Request, dialect: Dialect | None, block: Block, stage: int, prefix: str) -> BlockLayout:
-    tp, cache = request.recipe.tp, request.cache(block)
-    schemes: dict[Role, Scheme] = {}
+    architecture, tp, cache = request.architecture, request.recipe.tp, request.cache(block)
+    schemes: dict[Key, Scheme] = {}
     stacks: dict[str, list[Module]] = {}
     fields: dict[str, tuple[Field, ...]] = {}
     for module in block.modules:
         if module.role == "head" and request.recipe.share_embedding:
             continue
-        name = _NAMES[module.role]
+        name = rank_name(architecture.ranks, module)
         stacks.setdefault(name, []).append(module)
         scheme, fields[name] = _storage(request, dialect, block, module)
         if scheme:
-            schemes[module.role] = scheme
+            schemes[module.key] = scheme
 
     entries = []
     for rank in range(tp):
         file = f"rank{stage * tp + rank}.safetensors"
         for name, modules in stacks.items():
-            parts = tuple(part for m in modules for part in pieces(m, request.architecture.head_size, tp, rank))
-            entries.append(Entry(file, prefix + name, parts, fields[name] + (BIAS,) * modules[0].bias))
-        if dialect and is_plugin(dialect) and block.layer is not None:
-            entries += _plugin_input_scales(dialect.scheme, block, file, prefix)
+            entries.append(_entry(request, modules, rank, Entry(file, prefix + name, (), fields[name])))
+        if dialect and is_plugin(dialect) and block.kind == "layer":
+            entries += _plugin_input_scales(request, dialect.scheme, block, file, prefix)
         if cache:
             scale = Field("kv_cache_scaling_factor", "cache_scale", "F32", "one")
             entries.append(Entry(file, prefix + "attention", (CACHE_PIECE,), (scale,)))
+        if block.kind == "embeddings" and architecture.ranks.sinusoids:
+            table = Field("weight", "sinusoids", shape=(architecture.positions, architecture.hidden))
+            entries.append(Entry(file, POSITION_TABLE, (Piece("embedding", range(0)),), (table,)))
     return BlockLayout(block, request.dtype, schemes, tuple(entries), cache)
+
+
+def _entry(request: Request, modules: list[Module], rank: int, empty: Entry) -> Entry:
+    """`empty` with this rank's pieces of the modules that it stacks."""
+    first, head_size, form = modules[0], request.architecture.head_size, request.architecture.ranks
+    if first.is_routed:
+        ep, each = request.recipe.ep, len(modules) // request.architecture.experts
+        held = request.architecture.experts // ep
+        experts = (modules[n * each : (n + 1) * each] for n in range(rank % ep * held, (rank % ep + 1) * held))
+        parts = (part for own in experts for part in pieces(own, head_size, slices(request, first), rank // ep))
+        return replace(empty, pieces=tuple(parts), experts=held)
+    bias = BIAS
+    if rank and first.role == "mlp_out" and form.adds_bias_on_every_rank:
+        bias = Field("bias", "zeros", shape=first.shape[:1])
+    by_head = form.qkv_by_head and empty.name.endswith(QKV)
+    own_pieces = tuple(pieces(modules, head_size, request.recipe.tp, rank, by_head=by_head))
+    return replace(empty, pieces=own_pieces, fields=empty.fields + (bias,) * first.bias)
 
 
 def _storage(
     request: Request, dialect: Dialect | None, block: Block, module: Module
 ) -> tuple[Scheme | None, tuple[Field, ...]]:
+    form = request.architecture.ranks
     if module.role == "embedding" and request.recipe.int8_embedding:
         return int8_embedding(request)
+    if module.role == "router":
+        return None, (replace(WEIGHT, dtype="F32"),)
+    if module.role == "head" and form.head_factor != 1:
+        return None, (replace(WEIGHT, times=form.head_factor, casts_first=True),)
     if not (dialect and request.format_of(block, module)):
-        return None, (WEIGHT,)
+        return None, (replace(WEIGHT, plus=module.offset, casts_first=form.casts_before_offset),)
     scheme, fields = dialect.applied(block, module)
-    if is_plugin(dialect) and _NAMES[module.role] == _QKV:
+    if is_plugin(dialect) and rank_name(form, module) == QKV:
         fields = tuple(replace(field, form="row") if field.holds == "scale" else field for field in fields)
+    if module.is_routed:  # the experts' kernel keeps Ampere's byte order on Hopper
+        fields = tuple(replace(field, form="ampere") if field.form in KERNEL_ORDERS else field for field in fields)
     assert module.columns
     if module.columns.kind != "whole":
         # A rank sees only its own columns, so what it takes from a whole row it takes from that share of it.
-        width = module.columns.size // request.recipe.tp
+        width = module.columns.size // slices(request, module)
         if scheme.inputs and not (scheme.inputs.group or scheme.inputs.per_tensor):
             scheme = replace(scheme, inputs=replace(scheme.inputs, group=width))
         if not (scheme.weights.group or scheme.weights.per_tensor or scheme.smoothed):
@@ -110,72 +131,22 @@ def _storage(
     return scheme, fields
 
 
-def _plugin_input_scales(scheme: Scheme, block: Block, file: str, prefix: str) -> Iterator[Entry]:
+def _plugin_input_scales(request: Request, scheme: Scheme, block: Block, file: str, prefix: str) -> Iterator[Entry]:
     """The plugins quantize a linear's input in the module before it, which needs the reciprocal of its scale."""
+    form = request.architecture.ranks
+    scale = Field("scale_to_int", "input_scale" if scheme.static_inputs else "ones", "F32", "one", reciprocal=True)
     for feed in block.feeds:
         reader = (Piece(feed.linears[0], range(1)),)
-        scale = Field(
-            "scale_to_int", "input_scale" if scheme.static_inputs else "unused", "F32", "one", reciprocal=True
-        )
-        if feed.producer and block.module(feed.producer).kind == "norm":
-            yield Entry(file, prefix + _NAMES[feed.producer], reader, (scale,))
+        if feed.producer and (producer := block.module(feed.producer)).kind == "norm":
+            yield Entry(file, prefix + rank_name(form, producer), reader, (scale,))
         elif scheme.static_inputs:
-            parent = _NAMES[feed.linears[0]].partition(".")[0]
+            parent = rank_name(form, block.module(feed.linears[0])).partition(".")[0]
             yield Entry(file, prefix + parent, reader, (replace(scale, suffix="quantization_scaling_factor"),))
 
 
-def _config(request: Request, dialect: Dialect | None) -> dict[str, Any]:
-    architecture, recipe = request.architecture, request.recipe
-    # For the weight-only kernels the loader pads this size itself.
-    pads_itself = dialect and rank_rules.kernel_tile(dialect.scheme)
-    return {
-        **architecture.rank_config,
-        "dtype": recipe.dtype,
-        "logits_dtype": recipe.logits_dtype or "float32",
-        "vocab_size": architecture.vocabulary,
-        "hidden_size": architecture.hidden,
-        "intermediate_size": architecture.inner if pads_itself else rank_rules.padded_inner(request),
-        "num_hidden_layers": architecture.layers,
-        "num_attention_heads": architecture.heads,
-        "num_key_value_heads": architecture.kv_heads,
-        "head_size": architecture.head_size,
-        "max_position_embeddings": architecture.positions,
-        "use_parallel_embedding": recipe.parallel_embedding,
-        "embedding_sharding_dim": recipe.embedding_sharding_dim,
-        **({"share_embedding_table": True} if recipe.share_embedding else {}),
-        "mapping": {"world_size": recipe.tp * recipe.pp, "tp_size": recipe.tp, "pp_size": recipe.pp},
-        "quantization": _quantization(request, dialect),
-    }
-
-
-def _quantization(request: Request, dialect: Dialect | None) -> dict[str, Any]:
-    """Only the keys that matter: one that a release does not know is fatal."""
-    recipe = request.recipe
-    keys: dict[str, Any] = {
-        "quant_algo": dialect and dialect.label,
-        "kv_cache_quant_algo": recipe.kv_cache and recipe.kv_cache.upper(),
-    }
-    if dialect is None:
-        return keys
-    weights = dialect.scheme.weights
-    if weights.group:
-        keys["group_size"] = weights.group
-    if weights.group and dialect.pre_scale:
-        keys |= {"has_zero_point": False, "pre_quant_scale": True}
-    if weights.clamp:
-        keys["clamp_val"] = [-FP8_ROW_CLAMP, FP8_ROW_CLAMP]
-    if recipe.lm_head or recipe.int8_embedding or request.excluded:
-        quantized = {"*lm_head": recipe.lm_head, "*vocab_embedding": recipe.int8_embedding}
-        chosen = {
-            f"transformer.layers.{place}.{_NAMES[role]}"
-            for stage in rank_rules.excluded_by_stage(request)
-            for place, role in stage
-        }
-        keys["exclude_modules"] = [name for name in _USUALLY_EXCLUDED if not quantized.get(name)] + sorted(chosen)
-    return keys
-
-
 def _notes(request: Request, dialect: Dialect | None) -> Iterator[str]:
+    if rank_rules.splits_embedding(request) and not request.recipe.parallel_embedding:
+        yield "The embedding is split among the GPUs, as TensorRT-LLM's class for this model always expects."
     if dialect and dialect.scheme.at_load:
         yield (
             "The weights are in the portable form: floats that TensorRT-LLM quantizes for the GPU it finds. "
@@ -195,6 +166,10 @@ def _warnings(request: Request) -> Iterator[str]:
             f"{architecture.layers} layers do not divide into {recipe.pp} stages. That needs TensorRT-LLM 0.20 or "
             "later: older releases drop the remaining layers without a word."
         )
+    if window := architecture.ranks.window:
+        yield f"Rank files do not store this model's sliding window of {window} tokens; give it when you serve."
+    if architecture.carried or request.folder:
+        yield "Rank files hold only the language model. The vision parts need an engine of their own."
     if recipe.lm_head == "fp8":
         yield "TensorRT-LLM 0.17 refuses an FP8 head; later releases take it."
 
@@ -209,6 +184,7 @@ RANKS = Target(
     "trtllm-ranks",
     "TensorRT-LLM rank files",
     (
+        "ep",
         "parallel_embedding",
         "embedding_sharding_dim",
         "share_embedding",

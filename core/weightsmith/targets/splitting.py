@@ -1,4 +1,4 @@
-"""Tensor and pipeline parallelism: what has to divide, and which part each rank gets."""
+"""Tensor, expert and pipeline parallelism: what has to divide, and which part each rank gets."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -20,16 +20,25 @@ def head_misfits(architecture: Architecture, tp: int) -> list[str]:
     return []
 
 
+def slices(request: Request, module: Module) -> int:
+    """How many ranks share a module. Expert parallelism deals out whole experts, which leaves fewer to share each."""
+    return request.recipe.tp // request.recipe.ep if module.is_routed else request.recipe.tp
+
+
 def width_misfits(request: Request, multiple: int, inner: int) -> list[str]:
-    """Each rank's share of a linear's input has to be whole groups."""
-    architecture, tp = request.architecture, request.recipe.tp
-    if inner % tp:
-        return [f"the intermediate size {inner} does not divide among {tp} GPUs"]
-    widths = {
-        "hidden size": architecture.hidden,
-        "attention width per GPU": architecture.heads * architecture.head_size // tp,
-    }
-    return [f"the {name} {width} is not a multiple of {multiple}" for name, width in widths.items() if width % multiple]
+    """Each rank's share of a quantized linear's input has to be whole groups."""
+    found: dict[str, None] = {}
+    for module, is_quantized in request.layer_linears():
+        assert module.columns
+        kind, width = module.columns.kind, inner if module.columns.kind == "inner" else module.columns.size
+        ranks = 1 if kind == "whole" else slices(request, module)
+        name = {"heads": "attention width", "inner": "intermediate size"}.get(kind, f"input width of {module.path}")
+        name = "hidden size" if (kind, width) == ("whole", request.architecture.hidden) else name
+        if width % ranks:
+            found[f"the {name} {width} does not divide among {ranks} GPUs"] = None
+        elif is_quantized and width // ranks % multiple:
+            found[f"the {name}{' per GPU' * (ranks > 1)} {width // ranks} is not a multiple of {multiple}"] = None
+    return list(found)[:3]
 
 
 def share(span: Span, head_size: int, tp: int, rank: int) -> range:
@@ -42,14 +51,21 @@ def share(span: Span, head_size: int, tp: int, rank: int) -> range:
     return range(rank * size, (rank + 1) * size)
 
 
-def pieces(module: Module, head_size: int, tp: int, rank: int) -> Iterator[Piece]:
-    """A rank's part of a module: one piece for each span of its rows."""
-    columns = module.columns and share(module.columns, head_size, tp, rank)
-    offset = 0
-    for span in module.rows:
-        rows = share(span, head_size, tp, rank)
-        yield Piece(module.role, range(offset + rows.start, offset + rows.stop), columns)
-        offset += span.size
+def pieces(modules: list[Module], head_size: int, tp: int, rank: int, *, by_head: bool = False) -> Iterator[Piece]:
+    """A rank's part of modules that are stored as one: its share of each span, or of each head, in turn."""
+    first = modules[0]
+    columns = first.columns and share(first.columns, head_size, tp, rank)
+    if first.groups > 1 and first.role == "mlp_both":  # rows that alternate stay as they are
+        yield Piece(first.key, share(Span("inner", first.shape[0]), head_size, tp, rank), columns)
+        return
+    parts = [(m, index, share(span, head_size, tp, rank)) for m in modules for index, span in enumerate(m.rows)]
+    if first.role in ("mlp_activated", "mlp_both"):  # joined, the linear branch comes first
+        parts.reverse()
+    if by_head:
+        starts = range(0, len(parts[0][2]), head_size)
+        parts = [(module, index, rows[start : start + head_size]) for start in starts for module, index, rows in parts]
+    for module, index, rows in parts:
+        yield from (Piece(module.key, stored, columns) for stored in module.stored_rows(index, rows))
 
 
 def stages(layers: int, pp: int) -> list[range]:

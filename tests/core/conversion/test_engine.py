@@ -11,9 +11,9 @@ import weightsmith
 from support.checkpoints import QUICK, convert, distance, our_logits, plan, read_json, transformers_logits, weight_bytes
 from support.models import edit_config, random_tokens
 from weightsmith import Failed, Notice, Progress, Refused
-from weightsmith.calibration import runner
 from weightsmith.conversion import checkpoint, layer_loop, staging
 from weightsmith.formats.catalogue import FORMATS
+from weightsmith.running import runner
 from weightsmith.sources.tensors import SourceWeights
 from weightsmith.targets import TARGETS
 

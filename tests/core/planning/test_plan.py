@@ -49,7 +49,7 @@ def test_planning_and_the_wizard_import_no_heavy_library(llama):
         ({"format": "int4_awq", "runtime": "vllm", "target": "modelopt"}, "Use --target compressed-tensors"),
         ({"format": "int8_sq", "runtime": "vllm", "gpu": "RTX 5090"}, "no kernel for int8_sq on RTX 5090"),
         ({"format": "fp8", "runtime": "trtllm", "gpu": "A100"}, "no kernel for fp8 on A100"),
-        ({"format": "mxfp8", "runtime": "vllm"}, "only with --dtype bfloat16"),
+        ({"format": "mxfp8", "runtime": "vllm", "dtype": "float16"}, "only with --dtype bfloat16"),
         ({"runtime": "transformers", "tp": 3}, "Use --tp 1 --pp 1"),
         ({"kv_cache": "int8", "target": "modelopt"}, "--target trtllm-ranks"),
         (

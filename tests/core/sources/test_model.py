@@ -18,8 +18,6 @@ def rewrite(folder, change):
 @pytest.mark.parametrize(
     "config",
     [
-        {"model_type": "llama"},
-        {"model_type": "gpt2"},
         {
             "model_type": "llama",
             "head_dim": 64,
@@ -73,8 +71,6 @@ def test_a_dropped_tensor_is_reported_with_its_reason(own_llama, out):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "t5", "architectures": ["T5Model"]}, "T5Model, which is not supported"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "not supported"),
         ({"quantization_config": {"quant_method": "awq"}}, "already quantized"),
         ({"hidden_size": "256"}, "hidden_size = '256'"),
         ({"num_attention_heads": 0}, "num_attention_heads = 0"),
@@ -87,7 +83,13 @@ def test_a_config_that_cannot_work_is_named(changes, message, own_llama):
 
 
 @pytest.mark.parametrize(
-    ("file", "message"), [("x.gguf", "GGUF"), ("adapter_config.json", "adapter"), ("notes.txt", "no config.json")]
+    ("file", "message"),
+    [
+        ("x.gguf", "GGUF"),
+        ("model_index.json", "diffusion"),
+        ("adapter_config.json", "adapter"),
+        ("notes.txt", "no config.json"),
+    ],
 )
 def test_a_folder_of_something_else_is_recognised(file, message, tmp_path):
     (tmp_path / file).touch()

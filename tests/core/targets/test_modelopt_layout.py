@@ -61,7 +61,8 @@ def test_a_layer_at_a_time_gives_what_modelopt_exports(format, model, tmp_path):
         # ModelOpt folds a pre-scale into the norm only for fused linears, of which GPT-2 has none.
         for norm, linear in (("ln_1", "attn.c_attn"), ("ln_2", "mlp.c_fc")):
             for layer in ("transformer.h.0", "transformer.h.1"):
-                pre_scale = theirs.pop(f"{layer}.{linear}.pre_quant_scale")
+                name = f"{layer}.{linear}.pre_quant_scale"
+                pre_scale, theirs[name] = theirs[name], torch.ones_like(theirs[name])
                 for parameter in ("weight", "bias"):
                     theirs[f"{layer}.{norm}.{parameter}"] = theirs[f"{layer}.{norm}.{parameter}"] * pre_scale
     assert ours.keys() == theirs.keys()

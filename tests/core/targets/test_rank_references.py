@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.checkpoints import REFERENCE, convert, described, distance, our_logits, read_json
+from support.checkpoints import REFERENCE, convert, described, our_logits, read_json
 from support.models import random_tokens, save_procedural, save_tokens
 
 ALGORITHMS = {
@@ -39,10 +39,12 @@ def test_unquantized_ranks_match_byte_for_byte(name, content, layout, tmp_path, 
     assert [described(out / f"rank{rank}.safetensors") for rank in range(len(layout["ranks"]))] == layout["ranks"]
     config, expected = read_json(out / "config.json"), dict(layout["config"])
     if config["position_embedding_type"] == "learned_absolute":
-        del expected["rotary_base"], expected["rotary_scaling"]
+        expected = {key: value for key, value in expected.items() if key not in ("rotary_base", "rotary_scaling")}
     if scaling := expected.get("rotary_scaling"):
-        expected["rotary_scaling"] = scaling | {"type": scaling["rope_type"]}
-    assert {key: config[key] for key in expected} == expected
+        expected["rotary_scaling"] = scaling | dict.fromkeys(
+            ("type", "rope_type"), scaling.get("rope_type") or scaling["type"]
+        )
+    assert {key: config.get(key) for key in expected} == expected
 
 
 @pytest.mark.parametrize(("name", "content", "case"), cases("ranks-quantized", "cases"))
@@ -50,6 +52,7 @@ def test_quantized_ranks_match(name, content, case, tmp_path, out):
     source, quantization = content["sources"][case["model"]], case["quantization"]
     settings = ALGORITHMS[quantization["quant_algo"]] | {
         "tp": case["tp"],
+        "ep": case.get("ep", 1),
         "parallel_embedding": case["parallel_embedding"],
         "kv_cache": quantization["kv_cache_quant_algo"],
         "int8_embedding": name == "int8-embedding",
@@ -74,4 +77,6 @@ def test_quantized_ranks_match(name, content, case, tmp_path, out):
     assert config["intermediate_size"] == case["intermediate_size"]
     assert all(quantization[key] == value for key, value in config["quantization"].items() if key != "exclude_modules")
     expected_logits, logits = our_logits(out, random_tokens(2, 32, source["config"]["vocab_size"], seed=1))
-    assert 0 < distance(logits, expected_logits) < 1.25 * case["logit_error"]
+    # The median, since the slightest change can send a token to another expert.
+    errors = (logits - expected_logits).norm(dim=-1) / expected_logits.norm(dim=-1)
+    assert 0 < errors.median() < 1.25 * case["logit_error"]

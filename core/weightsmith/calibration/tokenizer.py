@@ -1,0 +1,95 @@
+"""Text to token ids. A tokenizer's own code runs only on request; otherwise its files are read directly."""
+
+import base64
+import unicodedata
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import Refused, first_line
+from ..families.family import RawTokenizer
+from ..files import read_json_object
+from ..running.skeleton import transformers_silenced
+from ..sources.model import Model
+from .data import NO_TOKENIZER
+
+Messages = list[dict[str, str]]
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    encode: Callable[[str], list[int]]  # with no special tokens
+    start: list[int]  # what the model expects before a text
+    separator: int | None
+    render_chat: Callable[[Messages], str] | None = None
+
+
+def load_tokenizer(model: Model, *, trust_remote_code: bool) -> Tokenizer:
+    if not model.has_tokenizer:
+        raise Refused(*NO_TOKENIZER)
+    repository, raw = model.tokenizer_repository, model.family.tokenizer
+    files = {name: repository.fetch(name) for name in model.tokenizer_files}
+    has_code = "tokenizer_config.json" in files and "auto_map" in read_json_object(files["tokenizer_config.json"])
+    has_plain_form = "tokenizer.json" in files or "vocab.json" in files
+    reads_raw = raw is not None and raw.file in files and not (has_plain_form or (has_code and trust_remote_code))
+    if has_code and not (trust_remote_code or has_plain_form or reads_raw):
+        cause = f"The tokenizer of {repository.name} is Python code from its publisher, which is not run unasked."
+        raise Refused(cause, "Read it and add --trust-remote-code, or give --tokenizer, or JSONL rows of input_ids.")
+    try:
+        if raw and reads_raw:
+            return _read_tiktoken(files[raw.file], raw) if raw.pattern else _read_sentencepiece(files[raw.file], raw)
+        if "config.json" in repository.files:
+            repository.fetch("config.json")  # it names the class, where the tokenizer's own files do not
+        return _from_transformers(next(iter(files.values())).parent, has_code, trust_remote_code)
+    except Exception as error:  # the tokenizers library raises bare Exceptions
+        cause = f"The tokenizer of {repository.name} does not load: {first_line(error)}."
+        raise Refused(cause, "Get its files again, or give another with --tokenizer.") from error
+
+
+def _from_transformers(folder: Path, has_code: bool, trust_remote_code: bool) -> Tokenizer:
+    import transformers
+
+    loader: Any = transformers.AutoTokenizer
+    if has_code and not trust_remote_code:
+        loader = (
+            transformers.PreTrainedTokenizerFast if (folder / "tokenizer.json").exists() else transformers.GPT2Tokenizer
+        )
+    runs_code = has_code and trust_remote_code
+    # Given a config, it does not load the model's own, which may be code too.
+    config = {"config": transformers.PreTrainedConfig()} if runs_code else {}
+    with transformers_silenced():
+        loaded = loader.from_pretrained(folder, trust_remote_code=runs_code, local_files_only=True, **config)
+
+    def encode(text: str) -> list[int]:
+        return list(loaded(text, add_special_tokens=False, verbose=False).input_ids)
+
+    def render_chat(messages: Messages) -> str:
+        return str(loaded.apply_chat_template(messages, tokenize=False))
+
+    marked, plain = loaded("a").input_ids, encode("a")
+    start = marked[: marked.index(plain[0])] if plain and plain[0] in marked else []
+    return Tokenizer(encode, start, loaded.eos_token_id, render_chat if loaded.chat_template else None)
+
+
+def _read_sentencepiece(path: Path, raw: RawTokenizer) -> Tokenizer:
+    from sentencepiece import SentencePieceProcessor
+
+    pieces = SentencePieceProcessor(model_file=str(path))
+    start, end = [len(pieces) + offset for offset in raw.start], pieces.eos_id()
+    return Tokenizer(
+        lambda text: list(pieces.encode(text.replace("\n", raw.newline))), start, end if end >= 0 else None
+    )
+
+
+def _read_tiktoken(path: Path, raw: RawTokenizer) -> Tokenizer:
+    import tiktoken
+
+    lines = (line.split() for line in path.read_bytes().splitlines() if line.strip())
+    ranks = {base64.b64decode(token): int(rank) for token, rank in lines}
+    encoding = tiktoken.Encoding(path.name, pat_str=raw.pattern or "", mergeable_ranks=ranks, special_tokens={})
+    return Tokenizer(
+        lambda text: encoding.encode_ordinary(unicodedata.normalize("NFC", text)),
+        [len(ranks) + offset for offset in raw.start],
+        None if raw.end is None else len(ranks) + raw.end,
+    )

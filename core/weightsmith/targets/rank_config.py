@@ -1,0 +1,69 @@
+"""The config.json of rank files."""
+
+from typing import Any
+
+from . import rank_rules
+from .layout import Dialect, Request
+from .rank_dialects import FP8_ROW_CLAMP
+
+# A list of exclusions replaces the loader's own, so ours has to repeat them.
+_USUALLY_EXCLUDED = (
+    *("*lm_head", "*router", "*vocab_embedding", "*position_embedding", "*block_embedding", "*shared_expert_gate"),
+)
+
+
+def rank_config(request: Request, dialect: Dialect | None) -> dict[str, Any]:
+    architecture, recipe, form = request.architecture, request.recipe, request.architecture.ranks
+    # For the weight-only kernels of a dense MLP, the loader pads this size itself.
+    pads_itself = dialect and rank_rules.kernel_tile(dialect.scheme) and not architecture.experts
+    inner = (
+        architecture.inner if pads_itself and not architecture.inner % recipe.tp else rank_rules.padded_inner(request)
+    )
+    mapping = {"world_size": recipe.tp * recipe.pp, "tp_size": recipe.tp, "pp_size": recipe.pp}
+    if architecture.experts:
+        mapping |= {"moe_tp_size": recipe.tp // recipe.ep, "moe_ep_size": recipe.ep}
+    return {
+        **form.config,
+        "dtype": recipe.dtype,
+        "logits_dtype": recipe.logits_dtype or "float32",
+        "vocab_size": architecture.vocabulary,
+        "hidden_size": architecture.hidden,
+        form.inner_key: inner * form.inner_factor,
+        "num_hidden_layers": architecture.layers,
+        "num_attention_heads": architecture.heads,
+        "num_key_value_heads": architecture.kv_heads,
+        "head_size": architecture.head_size,
+        "max_position_embeddings": architecture.positions,
+        "use_parallel_embedding": rank_rules.splits_embedding(request),
+        "embedding_sharding_dim": recipe.embedding_sharding_dim,
+        **({"share_embedding_table": True} if recipe.share_embedding else {}),
+        "mapping": mapping,
+        "quantization": _quantization(request, dialect),
+    }
+
+
+def _quantization(request: Request, dialect: Dialect | None) -> dict[str, Any]:
+    """Only the keys that matter: one that a release does not know is fatal."""
+    recipe = request.recipe
+    keys: dict[str, Any] = {
+        "quant_algo": dialect and dialect.label,
+        "kv_cache_quant_algo": recipe.kv_cache and recipe.kv_cache.upper(),
+    }
+    if dialect is None:
+        return keys
+    weights = dialect.scheme.weights
+    if weights.group:
+        keys["group_size"] = weights.group
+    if weights.group and dialect.pre_scale:
+        keys |= {"has_zero_point": False, "pre_quant_scale": True}
+    if weights.clamp:
+        keys["clamp_val"] = [-FP8_ROW_CLAMP, FP8_ROW_CLAMP]
+    if recipe.lm_head or recipe.int8_embedding or request.excluded:
+        quantized = {"*lm_head": recipe.lm_head, "*vocab_embedding": recipe.int8_embedding}
+        chosen = {
+            f"transformer.layers.{place}.{name}"
+            for stage in rank_rules.excluded_by_stage(request)
+            for place, name in stage
+        }
+        keys["exclude_modules"] = [name for name in _USUALLY_EXCLUDED if not quantized.get(name)] + sorted(chosen)
+    return keys

@@ -1,0 +1,41 @@
+"""What rank files call each module. Modules with one name are stacked, in the family's order."""
+
+from ..architecture import Module, RankForm, Role
+
+QKV = "attention.qkv"
+_NAMES: dict[Role, str] = {
+    "embedding": "transformer.vocab_embedding",
+    "position_embedding": "transformer.position_embedding",
+    "block_embedding": "transformer.block_embedding",
+    "embedding_norm": "transformer.ln_embed",
+    "attention_norm": "input_layernorm",
+    "query": QKV,
+    "key": QKV,
+    "value": QKV,
+    "key_value": QKV,
+    "qkv": QKV,
+    "query_norm": "attention.q_layernorm",
+    "key_norm": "attention.k_layernorm",
+    "attention_inner_norm": "attention.inner_layernorm",
+    "attention_out": "attention.dense",
+    "mlp_norm": "post_layernorm",
+    "router": "mlp.router",
+    "shared_gate": "mlp.shared_expert_gate",
+    "mlp_activated": "mlp.fc",
+    "mlp_linear": "mlp.gate",
+    "mlp_both": "mlp.fc",
+    "mlp_inner_norm": "mlp.inner_layernorm",
+    "mlp_out": "mlp.proj",
+    "final_norm": "transformer.ln_f",
+    "head": "lm_head",
+}
+POSITION_TABLE = _NAMES["position_embedding"]
+
+
+def rank_name(form: RankForm, module: Module) -> str:
+    if module.key in form.names:
+        return form.names[module.key]
+    if module.expert is None:
+        return _NAMES[module.role]
+    parent = "mlp" if module.is_routed else "mlp.shared_expert"
+    return f"{parent}.proj" if module.role == "mlp_out" else f"{parent}.fc"

@@ -1,0 +1,91 @@
+"""Tokenizers that come with their publisher's code."""
+
+import base64
+import io
+import json
+
+import pytest
+import sentencepiece
+
+import weightsmith
+from support.checkpoints import plan
+from support.models import save_config, tiny_tokenizer
+from weightsmith.calibration.documents import builtin_documents
+from weightsmith.calibration.tokenizer import load_tokenizer
+
+CODE = """
+from pathlib import Path
+from transformers import PreTrainedTokenizer
+
+Path({marker!r}).touch()
+
+class Own(PreTrainedTokenizer):
+    vocab_size = 128
+    get_vocab = lambda self: {{chr(n): n for n in range(128)}}
+    _tokenize = lambda self, text: list(text)
+    _convert_token_to_id = lambda self, token: ord(token)
+"""
+
+
+@pytest.fixture
+def remote(tmp_path, monkeypatch):
+    """A folder whose tokenizer's code leaves a file named `ran`."""
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+
+    def save(config, **files):
+        folder = save_config(tmp_path / "model", config | {"auto_map": {"AutoConfig": "tokenization_own.Config"}})
+        settings = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["tokenization_own.Own", None]}}
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+        (folder / "tokenization_own.py").write_text(CODE.format(marker=str(tmp_path / "ran")))
+        for name, content in files.items():
+            (folder / name.replace("_", ".")).write_bytes(content)
+        return plan(folder).model
+
+    return save
+
+
+def test_a_sentencepiece_file_is_read_with_chatglms_two_start_tokens(remote, tmp_path):
+    file, lines = (
+        io.BytesIO(),
+        (line for document in builtin_documents("verification") for line in document.text.splitlines()),
+    )
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=lines, model_writer=file, vocab_size=500, character_coverage=0.98, minloglevel=2
+    )
+    tokenizer = load_tokenizer(
+        remote({"model_type": "chatglm"}, tokenizer_model=file.getvalue()), trust_remote_code=False
+    )
+    assert tokenizer.encode("The tide") == sentencepiece.SentencePieceProcessor(model_proto=file.getvalue()).encode(
+        "The tide"
+    )
+    assert (tokenizer.start, tokenizer.separator, (tmp_path / "ran").exists()) == ([501, 503], 2, False)
+
+
+@pytest.mark.parametrize(
+    ("config", "file", "twelve", "start"),
+    [
+        ({"model_type": "qwen"}, "qwen_tiktoken", [49, 50], []),  # Qwen takes digits one by one
+        ({"model_type": "chatglm", "padded_vocab_size": 151552}, "tokenizer_model", [257], [260, 262]),
+    ],
+)
+def test_a_tiktoken_file_is_read_with_its_familys_splitting(config, file, twelve, start, remote):
+    tokens = [bytes([n]) for n in range(256)] + [b"ab", b"12"]
+    content = b"".join(b"%s %d\n" % (base64.b64encode(token), rank) for rank, token in enumerate(tokens))
+    tokenizer = load_tokenizer(remote(config, **{file: content}), trust_remote_code=False)
+    assert (tokenizer.encode("ab12"), tokenizer.start, tokenizer.separator) == ([256, *twelve], start, 258)
+
+
+def test_a_tokenizer_json_needs_no_code(remote, tmp_path):
+    plain = tiny_tokenizer()
+    model = remote({"model_type": "xverse"}, tokenizer_json=plain.backend_tokenizer.to_str().encode())
+    assert load_tokenizer(model, trust_remote_code=False).encode("The tide") == plain("The tide").input_ids
+    assert not (tmp_path / "ran").exists()
+
+
+def test_code_runs_only_on_request(remote, tmp_path):
+    model = remote({"model_type": "xverse"}, vocab_txt=b"")
+    with pytest.raises(weightsmith.Refused, match="--trust-remote-code"):
+        load_tokenizer(model, trust_remote_code=False)
+    assert not (tmp_path / "ran").exists()
+    assert load_tokenizer(model, trust_remote_code=True).encode("ab") == [97, 98]
+    assert (tmp_path / "ran").exists()

@@ -1,0 +1,100 @@
+"""Models that no family declares."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import weightsmith
+from support.checkpoints import convert, distance, our_logits, plan, read_json
+from support.command import weightsmith as command
+from support.families import CLIP, COMMON, EXPERTS, LLAMA, TOKENS, VOCABULARY, load_whole, save_whole, whole_logits
+from support.models import random_tokens, save_config, save_tokens
+
+LATENT = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 32}
+ROUTING = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+GEMMA4 = LLAMA | {"head_dim": 32, "global_head_dim": 32, "hidden_size_per_layer_input": 0}
+HYBRID = {key: EXPERTS[key] for key in ("vocab_size", "hidden_size", "num_attention_heads", "num_key_value_heads")}
+HYBRID |= {"layers_block_type": ["attention", "moe"], "n_routed_experts": 4, "moe_intermediate_size": 64}
+HYBRID |= {"moe_shared_expert_intermediate_size": 64, "head_dim": 32}
+UNDECLARED = {
+    "olmo2": LLAMA,  # its norms follow the linears
+    "gpt_neox": COMMON | {"intermediate_size": 192},  # its head is renamed as it is loaded
+    "opt": COMMON | {"ffn_dim": 192, "word_embed_proj_dim": 64, "do_layer_norm_before": False},
+    "cohere": LLAMA | {"logit_scale": 0.5},  # one norm feeds attention and MLP
+    "granite": LLAMA | {"embedding_multiplier": 3.0, "logits_scaling": 2.0},
+    "deepseek_v3": EXPERTS | LATENT | ROUTING | {"num_key_value_heads": 4},
+    "nemotron_h": HYBRID,  # its experts have no gate
+    "mamba": {"vocab_size": VOCABULARY, "hidden_size": 128, "num_hidden_layers": 2},
+    "mistral3": {"text_config": LLAMA | {"model_type": "mistral"}, "vision_config": CLIP | {"model_type": "pixtral"}},
+}
+
+
+@pytest.mark.parametrize("model_type", UNDECLARED)
+def test_it_converts_calibrates_and_gives_transformers_logits(model_type, tmp_path):
+    case = save_whole(tmp_path / "model", model_type, UNDECLARED[model_type])
+    calibration = save_tokens(tmp_path / "tokens.jsonl", random_tokens(24, 32, VOCABULARY))
+    for format, limit in (("full_prec", 2e-5), ("int8_sq", 0.05), ("int4_awq", 0.4)):
+        out = tmp_path / format
+        report = convert(case.folder, out, format=format, dtype="float32", calibration=calibration)
+        source, written = our_logits(out, TOKENS)
+        assert distance(source, case.expected) < 2e-5
+        errors = (written - case.expected).norm(dim=-1) / case.expected.norm(dim=-1)
+        assert errors.median() < limit
+        assert any("general path" in warning for warning in report.warnings)
+    assert report.runtime == "vllm"
+    assert report.parameters == load_whole(case.folder).num_parameters() + 4 * (
+        model_type in ("deepseek_v3", "nemotron_h")
+    )  # a buffer
+    assert report.quantized_parameters > 0.5 * report.parameters
+    assert torch.equal(whole_logits(load_whole(tmp_path / "full_prec")), case.expected)
+    assert model_type in ("mamba", "nemotron_h") or distance(whole_logits(load_whole(out)), written) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "producers"),
+    [
+        ("cohere", LLAMA, {"input_layernorm"}),
+        ("olmo2", LLAMA, set()),
+        ("opt", UNDECLARED["opt"], set()),  # its norms' outputs are residuals too
+        ("vaultgemma", LLAMA | {"head_dim": 32}, {"input_layernorm", "pre_feedforward_layernorm"}),  # gain minus 1
+        ("gemma4_text", GEMMA4, {"input_layernorm", "pre_feedforward_layernorm"}),  # a norm follows every linear
+    ],
+)
+def test_only_a_norm_that_can_absorb_smoothing_gets_it(model_type, settings, producers, tmp_path):
+    folder = save_config(tmp_path / "m", settings | {"model_type": model_type})
+    layer = plan(folder).model.architecture.stack[0]
+    assert {feed.producer for feed in layer.feeds} - {None} == producers
+    assert {layer.by_key[key].offset for key in producers} <= {model_type == "vaultgemma"}
+
+
+def test_what_it_cannot_do_is_said(tmp_path):
+    def planned(model_type, settings, **choices):
+        return plan(save_config(tmp_path / "m", settings | {"model_type": model_type}), **choices)
+
+    assert "general path has none" in str(planned("olmo2", LLAMA, target="trtllm-ranks").problems)
+    assert "plain keys and values" in str(planned("mamba", {}, kv_cache="fp8").problems)
+    assert planned("olmo2", LLAMA, kv_cache="fp8").ok
+    assert any("never quantized: mlp.experts.gate_up_proj" in warning for warning in planned("gpt_oss", {}).warnings)
+    with pytest.raises(weightsmith.Refused, match="by another way than the hidden states"):
+        planned("gemma4_text", {"num_hidden_layers": 2, "hidden_size_per_layer_input": 8})
+
+
+def test_a_tensor_kept_in_float32_stays_so_and_an_unused_layer_is_reported(tmp_path, out):
+    folder = save_whole(tmp_path / "model", "deepseek_v3", UNDECLARED["deepseek_v3"]).folder
+    name, spare = "model.layers.1.mlp.gate.e_score_correction_bias", "model.layers.61.enorm.weight"
+    tensors = {key: t if key == name else t.bfloat16() for key, t in load_file(folder / "model.safetensors").items()}
+    save_file(tensors | {spare: torch.ones(2)}, tmp_path / "new")
+    (tmp_path / "new").replace(folder / "model.safetensors")
+    report = convert(folder, out, format="int8_wo")
+    assert load_file(out / "model.safetensors")[name].dtype == torch.float32
+    assert (report.dtype, list(report.dropped)) == ("bfloat16", [spare])
+    assert read_json(out / "config.json")["quantization_config"]["ignore"] == ["lm_head"]
+
+
+def test_the_command_asks_transformers_in_another_process(tmp_path):
+    found = json.loads(command("inspect", save_config(tmp_path / "m", {"model_type": "olmo2"}), "--json").stdout)
+    assert (found["family"], found["general"], found["layers"]) == ("olmo2", True, 32)
+    refusal = command("inspect", save_config(tmp_path / "m", {"model_type": "home_made"}), exit_code=2).stderr
+    assert "Neither weightsmith nor transformers" in refusal
