@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: setup run test bench screenshots
+.PHONY: setup run test bench screenshots docs
 
 setup: $(READY)
 
@@ -21,10 +21,13 @@ test: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4
 
 bench: setup
 	$(BIN)/python tests/benchmarks/quality.py $(BENCH)
+
+docs: setup
+	$(BIN)/python tests/doc_tables.py
 
 screenshots: setup
 	$(BIN)/python tests/screenshots.py

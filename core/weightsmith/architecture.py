@@ -218,8 +218,9 @@ class RankForm:
     inner_factor: int = 1
     splits: bool = True
     pipelines: bool = True
-    smoothquant_plugins: bool = True
-    fp8_by_row: bool = False
+    has_plain_layers: bool = True  # some formats swap in simpler attention and norms, which must compute the same
+    fp8_by_row: bool = False  # known to build with FP8 scales for each row
+    always_pads: bool = False  # its published intermediate sizes are odd
     qkv_by_head: bool = False
     splits_embedding: bool = False  # whatever the config says
     casts_before_offset: bool = False

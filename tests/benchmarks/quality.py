@@ -16,6 +16,8 @@ from peers import NEEDS_NO_TEXT, PRESETS
 from processes import measure
 from scoring import Scorer
 
+import weightsmith
+
 MODELS = {"SmolLM2": ("HuggingFaceTB/SmolLM2-135M-Instruct", 64), "GPT-2": ("openai-community/gpt2", 128)}
 AS_SERVED = "ModelOpt, as served"  # the same files, after the runtime has fused their linears
 TOOLS = ("ModelOpt", AS_SERVED, "weightsmith", "auto-round")
@@ -69,7 +71,15 @@ class Run:
             *(Path(sys.executable).with_name("weightsmith"), "convert", model_id, "-o", self.folder, "--no-verify"),
             *("--target", "modelopt", "--format", self.format, "--group-size", group_size, "--calib", tokens),
             *("--calib-samples", len(windows), "--calib-length", len(windows[0])),
+            *("--dtype", "float32"),  # as the peers' files have it
         ]
+
+    @property
+    def mebibytes(self):
+        """With the unquantized tensors in 16 bits, as users get them."""
+        model_id, group_size = MODELS[self.model]
+        recipe = weightsmith.Recipe(model=model_id, target="modelopt", format=self.format, group_size=group_size)
+        return weightsmith.plan(recipe).weight_bytes / 2**20
 
     def scores(self):
         fuses = self.tool == AS_SERVED
@@ -88,10 +98,9 @@ def scorer(model, wikitext):
 
 
 def table_row(run, cost, scores, modelopt):
-    size = (run.folder / "model.safetensors").stat().st_size / 2**20
     shares = [f"{scores[text]['kl'] / modelopt[text]['kl']:.2f}" for text in scores] if modelopt else []
     cells = (
-        *(f"`{run.format}`", run.calibration, run.tool, f"{size:.0f}" if run.tool == "weightsmith" else ""),
+        *(f"`{run.format}`", run.calibration, run.tool, f"{run.mebibytes:.0f}" if run.tool == "weightsmith" else ""),
         *(f"{cost['cpu_seconds']:.0f}", f"{cost['peak_mib']:.0f}"),
         *(f"{score['kl']:.4f}" for score in scores.values()),
         *(", ".join(shares), f"{scores['prose']['perplexity']:.2f}", f"{100 * scores['prose']['top1']:.1f}"),

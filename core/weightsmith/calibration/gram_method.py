@@ -8,9 +8,10 @@ from ..formats.scheme import Element, Scheme
 from .feedback import Factored, round_with_feedback
 from .statistics import InputStatistics
 
-# Added to the Gram matrix's diagonal: a share of its mean, and a share of each entry. The second shrinks the
-# correlations between channels, which are what a small or narrow sample gets wrong.
-_EVEN_DAMPING, _OWN_DAMPING = 0.01, 0.3
+# Two things are added to the Gram matrix's diagonal. A share of each entry shrinks the correlations between channels,
+# which are what a narrow sample gets wrong. Noise of the median loudness stands for the text that the sample lacks:
+# it counts as this many tokens for each channel, and never outweighs the sample itself.
+_OWN_DAMPING, _IMAGINED_TOKENS = 0.2, 3
 # Times the scale that clips nothing. FP4's grid is finest near zero, so there a larger scale can be the better one.
 _SCALE_FACTORS: dict[Element, tuple[float, ...]] = {
     "int4": (0.95, 0.9, 0.85, 0.8, 0.75, 0.7, 0.65, 0.6),
@@ -25,7 +26,8 @@ class Fitter:
     def __init__(self, scheme: Scheme, inputs: InputStatistics, pre_scale: Tensor) -> None:
         gram = inputs.gram.mul_(pre_scale).mul_(pre_scale[:, None])
         diagonal = gram.diagonal()
-        diagonal += _OWN_DAMPING * diagonal + _EVEN_DAMPING * diagonal.mean() + 1e-12
+        noise = min(1, _IMAGINED_TOKENS * len(diagonal) / inputs.tokens) * diagonal.median()
+        diagonal += _OWN_DAMPING * diagonal + noise + 1e-12
         self._scheme, self._energy = scheme, diagonal.clone()
         self._factored = Factored.of(gram, diagonal.argsort(descending=True, stable=True))
 

@@ -70,7 +70,7 @@ def _describe_mpt(config: Config) -> Architecture:
         unfoldable=("qkv",) if clip else (),
     )
     terms = _terms(config, "MPTForCausalLM") | {"bias": False, "clip_qkv": clip, "alibi_bias_max": 8}
-    ranks = RankForm(terms | cannot_say("softmax_scale", scale), pipelines=False, smoothquant_plugins=not clip)
+    ranks = RankForm(terms | cannot_say("softmax_scale", scale), pipelines=False, has_plain_layers=not clip)
     embedding, final_norm = sizes.embedding("transformer.wte"), norm("final_norm", "transformer.norm_f", width)
     return sizes.architecture(config, (embedding,), "transformer.blocks", stack, final_norm, ranks, inner_key=None)
 

@@ -43,7 +43,7 @@ def _describe(config: Config) -> Architecture:
         **activation(config.text("activation", "gelu")),
         **({"position_embedding_type": "alibi_with_scale"} if has_alibi else rotary(config)),
     }
-    ranks = RankForm(terms, {"mlp_norm": "mlp_layernorm"} if has_two_norms else {}, smoothquant_plugins=not has_alibi)
+    ranks = RankForm(terms, {"mlp_norm": "mlp_layernorm"} if has_two_norms else {}, has_plain_layers=not has_alibi)
     embedding, final_norm = (
         sizes.embedding("transformer.word_embeddings"),
         layer_norm("final_norm", "transformer.ln_f", width),

@@ -42,7 +42,7 @@ def describe_gemma(generation: int, config: Config) -> Architecture:
     ranks = RankForm(
         _rank_terms(generation, filled, sizes),
         _RANK_NAMES if generation > 1 else {},
-        smoothquant_plugins=generation == 1,
+        has_plain_layers=generation == 1,
         fp8_by_row=generation == 1,
         qkv_by_head=generation == 3 and sizes.heads == sizes.kv_heads,
         splits_embedding=True,

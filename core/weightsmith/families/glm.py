@@ -121,7 +121,7 @@ def _describe_early(version: VariantName, config: Config) -> Architecture:
         "hidden_act": "gelu",
         "position_embedding_type": "chatglm" if is_chat else "learned_absolute",
     }
-    ranks = RankForm(terms, pipelines=False, smoothquant_plugins=False, qkv_by_head=is_chat)
+    ranks = RankForm(terms, pipelines=False, has_plain_layers=False, qkv_by_head=is_chat)
     final_norm = layer_norm("final_norm", "transformer.final_layernorm", width)
     return run_by_own_decoder(
         sizes.architecture(

@@ -121,7 +121,9 @@ def _describe_jais(config: Config) -> Architecture:
         "embedding_scale": embedding_scale,
     }
     return run_by_own_decoder(
-        _shell(config, sizes, stack, RankForm(terms, smoothquant_plugins=False, head_factor=logit_scale)),
+        _shell(
+            config, sizes, stack, RankForm(terms, has_plain_layers=False, always_pads=True, head_factor=logit_scale)
+        ),
         epsilon=epsilon,
         positions="alibi",
         score_scale=sizes.head_size**-0.5 / extra_divisor,

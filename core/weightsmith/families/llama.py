@@ -103,5 +103,4 @@ XVERSE = Family(
     lambda config: describe_llama(as_llama(config)),
     runtimes("engine sglang"),
     native=LLAMA,
-    has_rank_reference=False,
 )

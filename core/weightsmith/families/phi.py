@@ -78,7 +78,7 @@ def _describe_small(config: Config) -> Architecture:
         **{f"longrope_{key}": rope.number(key, 1) for key in ("short_mscale", "long_mscale") if rope.values},
         **cannot_say("a mup_attn_multiplier other than 1", shared["mup_attn_multiplier"] != 1),
     }
-    ranks = RankForm(terms, pipelines=False, smoothquant_plugins=False)
+    ranks = RankForm(terms, pipelines=False, has_plain_layers=False)
     model = llama_shell(config, sizes, stack, ranks, layer_norm("final_norm", "model.final_layernorm", sizes.width))
     return run_by_own_decoder(
         replace(model, inner_key=None),

@@ -43,7 +43,7 @@ def _ranks(config: Config, sizes: Sizes, kind: str, **more: Any) -> RankForm:
         **more,
     }
     by_head = has_head_norms and sizes.heads == sizes.kv_heads
-    return RankForm(terms, smoothquant_plugins=not has_head_norms, qkv_by_head=by_head, window=window(config))
+    return RankForm(terms, has_plain_layers=not has_head_norms, qkv_by_head=by_head, window=window(config))
 
 
 def describe_dense(generation: int, config: Config) -> Architecture:

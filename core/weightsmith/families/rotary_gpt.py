@@ -73,7 +73,7 @@ def describe_persimmon(config: Config) -> Architecture:
     )
     terms = gpt_terms("persimmon", config.number("layer_norm_eps", 1e-5)) | rotary(config) | rotary_share(config)
     terms |= activation(config.text("hidden_act", "relu2")) | {"qk_layernorm": has_head_norms}
-    ranks = RankForm(terms, smoothquant_plugins=not has_head_norms, qkv_by_head=has_head_norms)
+    ranks = RankForm(terms, has_plain_layers=not has_head_norms, qkv_by_head=has_head_norms)
     return llama_shell(config, sizes, stack, ranks, layer_norm("final_norm", "model.final_layernorm", sizes.width))
 
 

@@ -74,7 +74,7 @@ def _describe_qwen_vl(kind: str, config: Config) -> Architecture:
         **cannot_say("Qwen2.5-VL", kind != "qwen2_vl"),
         **cannot_say("further rope scaling beside mrope", rope["type"] != "default"),
     }
-    return _within(replace(model, ranks=replace(model.ranks, config=terms, smoothquant_plugins=False)), config, "")
+    return _within(replace(model, ranks=replace(model.ranks, config=terms, has_plain_layers=False)), config, "")
 
 
 def _describe_kosmos(config: Config) -> Architecture:
@@ -100,7 +100,7 @@ def _describe_kosmos(config: Config) -> Architecture:
     )
     terms |= {"position_embedding_type": "learned_absolute", "inner_layernorm": True, "norm_before_bmm1": True}
     terms |= {"embedding_scale": width**0.5 if text.flag("scale_embedding", True) else None}
-    ranks = RankForm(terms, splits=False, smoothquant_plugins=False, sinusoids=True)
+    ranks = RankForm(terms, splits=False, has_plain_layers=False, sinusoids=True)
     final_norm = layer_norm("final_norm", "model.layer_norm", width)
     model = sizes.architecture(
         text, (sizes.embedding("model.embed_tokens"),), "model.layers", stack, final_norm, ranks, inner_key=None

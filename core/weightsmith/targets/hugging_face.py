@@ -195,7 +195,7 @@ def _group(request: Request, name: FormatName | None) -> int:
 
 def padded_inner(request: Request) -> int:
     group, inner = _group(request, request.recipe.format), request.architecture.inner
-    return round_up(inner, group * request.recipe.tp) if request.architecture.inner_key else inner
+    return round_up(inner, group * request.recipe.tp) if group > 1 and request.architecture.inner_key else inner
 
 
 def misfits(request: Request) -> list[str]:

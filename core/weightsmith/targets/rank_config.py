@@ -16,9 +16,7 @@ def rank_config(request: Request, dialect: Dialect | None) -> dict[str, Any]:
     architecture, recipe, form = request.architecture, request.recipe, request.architecture.ranks
     # For the weight-only kernels of a dense MLP, the loader pads this size itself.
     pads_itself = dialect and rank_rules.kernel_tile(dialect.scheme) and not architecture.experts
-    inner = (
-        architecture.inner if pads_itself and not architecture.inner % recipe.tp else rank_rules.padded_inner(request)
-    )
+    inner = architecture.inner if pads_itself and not form.always_pads else rank_rules.padded_inner(request)
     mapping = {"world_size": recipe.tp * recipe.pp, "tp_size": recipe.tp, "pp_size": recipe.pp}
     if architecture.experts:
         mapping |= {"moe_tp_size": recipe.tp // recipe.ep, "moe_ep_size": recipe.ep}

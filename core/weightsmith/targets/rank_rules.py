@@ -27,7 +27,8 @@ def padded_inner(request: Request) -> int:
     dialect, inner = body_dialect(request), request.architecture.inner
     multiple = dialect and (kernel_tile(dialect.scheme) or dialect.scheme.weights.group)
     recipe, kinds = request.recipe, {span.kind for module in request.architecture.layer_modules for span in module.rows}
-    return round_up(inner, (multiple or 1) * recipe.tp // recipe.ep) if "inner" in kinds else inner
+    pads = (multiple or request.architecture.ranks.always_pads) and "inner" in kinds
+    return round_up(inner, (multiple or 1) * recipe.tp // recipe.ep) if pads else inner
 
 
 def splits_embedding(request: Request) -> bool:
@@ -113,12 +114,12 @@ def _class_problems(request: Request, dialect: Dialect | None) -> Iterator[Probl
             f"Rank files cannot hold experts in {recipe.format}.",
             f"Use --format {listed(_EXPERT_FORMATS)}, or --runtime vllm.",
         )
-    elif is_plugin(dialect) and not form.smoothquant_plugins:
+    elif is_plugin(dialect) and not form.has_plain_layers:
         yield Problem(
             f"The SmoothQuant plugins do not compute what {this_class} does.", "Use --smoothquant-form modelopt."
         )
-    elif dialect.scheme.weights.clamp and not form.fp8_by_row:
-        yield Problem(f"{this_class} has no {dialect.label}.", "Use --format fp8.")
+    elif dialect.scheme.weights.clamp and not form.has_plain_layers:
+        yield Problem(f"The layers of {dialect.label} do not compute what {this_class} does.", "Use --format fp8.")
 
 
 def _exclusion_problems(request: Request, dialect: Dialect) -> list[Problem]:

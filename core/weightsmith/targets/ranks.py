@@ -170,6 +170,8 @@ def _warnings(request: Request) -> Iterator[str]:
         yield f"Rank files do not store this model's sliding window of {window} tokens; give it when you serve."
     if architecture.carried or request.folder:
         yield "Rank files hold only the language model. The vision parts need an engine of their own."
+    if recipe.format == "fp8_dynamic" and not architecture.ranks.fp8_by_row:
+        yield "TensorRT-LLM 0.17 cannot build this model in fp8_dynamic; 1.1 adds the families with layer norms."
     if recipe.lm_head == "fp8":
         yield "TensorRT-LLM 0.17 refuses an FP8 head; later releases take it."
 

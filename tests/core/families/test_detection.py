@@ -108,7 +108,7 @@ def test_what_is_no_supported_decoder_is_called_what_it_is(config, message, fold
         ({"model_type": "phi3"}, {"pp": 2, **RANKS}, "cannot be pipelined. Use --pp 1"),
         ({"model_type": "kosmos-2"}, {"tp": 2, **RANKS}, "TP sizes that work: 1."),
         ({"model_type": "qwen3"}, {"format": "int8_sq", "smoothquant_form": "per_tensor", **RANKS}, "plugins do not"),
-        ({"model_type": "qwen2"}, {"format": "fp8_dynamic", **RANKS}, "has no FP8_PER_CHANNEL_PER_TOKEN"),
+        ({"model_type": "qwen3"}, {"format": "fp8_dynamic", **RANKS}, "FP8_PER_CHANNEL_PER_TOKEN do not compute"),
         ({"model_type": "mixtral"}, {"format": "int8_sq", **RANKS}, "cannot hold experts in int8_sq"),
         ({"model_type": "mixtral"}, {"format": "int4_awq", "runtime": "trtllm"}, "not load experts in int4_awq"),
         ({"model_type": "mixtral"}, {"tp": 4, "ep": 3, **RANKS}, "Use --ep 1, 2 or 4"),

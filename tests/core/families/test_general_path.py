@@ -44,9 +44,8 @@ def test_it_converts_calibrates_and_gives_transformers_logits(model_type, tmp_pa
         assert errors.median() < limit
         assert any("general path" in warning for warning in report.warnings)
     assert report.runtime == "vllm"
-    assert report.parameters == load_whole(case.folder).num_parameters() + 4 * (
-        model_type in ("deepseek_v3", "nemotron_h")
-    )  # a buffer
+    routing_buffer = 4 * (model_type in ("deepseek_v3", "nemotron_h"))
+    assert report.parameters == load_whole(case.folder).num_parameters() + routing_buffer
     assert report.quantized_parameters > 0.5 * report.parameters
     assert torch.equal(whole_logits(load_whole(tmp_path / "full_prec")), case.expected)
     assert model_type in ("mamba", "nemotron_h") or distance(whole_logits(load_whole(out)), written) < 1e-4
@@ -90,7 +89,7 @@ def test_a_tensor_kept_in_float32_stays_so_and_an_unused_layer_is_reported(tmp_p
     report = convert(folder, out, format="int8_wo")
     assert load_file(out / "model.safetensors")[name].dtype == torch.float32
     assert (report.dtype, list(report.dropped)) == ("bfloat16", [spare])
-    assert read_json(out / "config.json")["quantization_config"]["ignore"] == ["lm_head"]
+    assert read_json(out / "config.json")["quantization_config"]["ignore"] == ["model.layers.1.mlp.gate", "lm_head"]
 
 
 def test_the_command_asks_transformers_in_another_process(tmp_path):

@@ -1,0 +1,54 @@
+"""Write the docs' tables that follow from the code. Each stands between two comments that name it."""
+
+import re
+from pathlib import Path
+
+from weightsmith.families import FAMILIES
+from weightsmith.formats.catalogue import FORMATS
+from weightsmith.planning.runtimes import RUNTIMES
+
+DOCS = Path(__file__).parents[1] / "docs"
+NO_REFERENCE = "**none**"
+SHORT = {"modelopt": "MO", "compressed-tensors": "CT", "trtllm-ranks": "ranks"}
+
+
+def table(header, rows):
+    return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
+
+
+def families():
+    def row(family):
+        ranks = "TensorRT-LLM" if family.has_rank_reference else NO_REFERENCE
+        return (
+            family.title,
+            ", ".join(name for name in RUNTIMES if name in family.runtimes),
+            family.native.title if family.native else "",
+            family.reference or NO_REFERENCE,
+            ranks if "trtllm-engine" in family.runtimes else "no rank files",
+        )
+
+    header = ("Family", "Runtimes", "`--native` writes", "Logits checked against", "Rank files checked against")
+    return table(header, map(row, FAMILIES))
+
+
+def runtimes():
+    def cell(runtime, name):
+        if name not in runtime.formats:
+            return ""
+        limited = "*" if name in runtime.experts else ""
+        return ", ".join(SHORT[target] for target in runtime.formats[name].targets) + limited
+
+    rows = ((f"`{name}`", *(cell(runtime, name) for runtime in RUNTIMES.values())) for name in FORMATS)
+    return table(("Format", *(f"`{name}`" for name in RUNTIMES)), rows)
+
+
+def refreshed(text):
+    tables = {"families": families, "runtimes": runtimes}
+    return re.sub(
+        r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", lambda m: m[1] + tables[m[2]]() + m[3], text, flags=re.S
+    )
+
+
+if __name__ == "__main__":
+    for page in DOCS.glob("*.md"):
+        page.write_text(refreshed(page.read_text()))
