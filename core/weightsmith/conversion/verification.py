@@ -23,7 +23,7 @@ from ..sources.tensors import SourceWeights
 from ..targets.layout import BlockLayout, Layout
 from .checkpoint import CheckpointReader
 
-_LOGITS_AT_ONCE = 2**23
+_LOGITS_AT_ONCE = 2**22
 
 
 def is_broken(quality: Quality) -> bool:

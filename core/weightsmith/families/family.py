@@ -96,8 +96,8 @@ class Family:
     subfolder: tuple[str, str] | None = None  # of the language model's own files, and the config's key for its settings
     tokenizer: RawTokenizer | None = None
     plain_head: bool = False  # servers tie or rescale its head as they load it, so that cannot be quantized
-    # Formats that a runtime loads for other families, but not for this one.
-    unloadable: Mapping[RuntimeName, tuple[FormatName, ...]] = field(default_factory=dict)
+    # What a runtime loads for other families, but not for this one.
+    unloadable: Mapping[RuntimeName, tuple[FormatName | Literal["kv_cache"], ...]] = field(default_factory=dict)
     is_general: bool = False  # not declared, but surveyed with transformers
     # What its layers' arithmetic was checked against.
     reference: Literal["transformers", "TensorRT-LLM", None] = "transformers"

@@ -102,7 +102,7 @@ def _describe_small(config: Config) -> Architecture:
 
 PHI3 = Family(
     "phi3",
-    "Phi-3 and Phi-4",
+    "Phi-3",
     ("phi3",),
     ("Phi3ForCausalLM",),
     _describe_phi3,

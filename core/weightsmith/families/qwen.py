@@ -130,7 +130,7 @@ def _family(kind: str, title: str, generation: int, served_by: str) -> Family:
     )
 
 
-QWEN2 = _family("qwen2", "Qwen2 and 2.5", 2, "trtllm vllm engine sglang edge transformers")
+QWEN2 = _family("qwen2", "Qwen2", 2, "trtllm vllm engine sglang edge transformers")
 QWEN3 = _family("qwen3", "Qwen3", 3, "trtllm vllm engine sglang edge transformers")
 QWEN2_MOE = _family("qwen2_moe", "Qwen2-MoE", 2, "trtllm vllm engine sglang transformers")
 QWEN3_MOE = _family("qwen3_moe", "Qwen3-MoE", 3, "trtllm vllm engine sglang edge transformers")

@@ -201,7 +201,7 @@ VISION_FAMILIES = (
         _describe_kosmos,
         runtimes("engine transformers"),
         dropped={"embed_positions.weights": "a table of sines, which every runtime rebuilds"},
-        unloadable=NOT_PACKED_IN_TRANSFORMERS,
+        unloadable={"transformers": (*NOT_PACKED_IN_TRANSFORMERS["transformers"], "kv_cache")},
         carries=("vision_model.", "image_to_text_projection."),
     ),
 )

@@ -105,7 +105,7 @@ def size_problems(asked: Request, target: Target) -> Iterator[Problem]:
     fixes = [f"TP sizes that work: {', '.join(map(str, sizes))}."] if sizes else []
     fixes += [f"Group sizes that work: {', '.join(map(str, groups))}."] if groups else []
     what = f"TP {recipe.tp}" if sizes and not groups else f"{recipe.format} at TP {recipe.tp}"
-    trials = {other: with_defaults(asked, other) for other in TARGETS.values()}
+    trials = {other: with_defaults(asked.changed(ep=1), other) for other in TARGETS.values() if other is not target}
     others = [other.name for other, trial in trials.items() if not (other.misfits(trial) or other.problems(trial))]
     last_resort = (
         f"Use --target {listed(others)}." if others else "Choose another --format, or --exclude those linears."

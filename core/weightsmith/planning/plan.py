@@ -129,8 +129,8 @@ def plan_files(recipe: Recipe, model: Model) -> Plan:
     plan.recipe = request.recipe
     plan.notes += route.notes
     plan.warnings += [*(warning for _, warning in idle), *route.warnings, *warnings]
-    problems += choices.size_problems(asked, target)
-    # A runtime that cannot load the format has said all there is to say about the target.
+    # A runtime that cannot load the format has said all there is to say about its groups, and about the target.
+    problems += choices.size_problems(asked.changed(runtime=None) if route.problems else asked, target)
     problems += route.problems or target.problems(request)
     plan.problems += problems
     if not problems:

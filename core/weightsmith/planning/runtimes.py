@@ -28,6 +28,7 @@ class Support(NamedTuple):
     gpus: str = "YYYYYYY"  # a letter of _VERDICTS for each of GENERATIONS; capability is not a ladder
     groups: tuple[int, ...] = ()  # the group sizes that its kernels take; none means any
     dtype: DtypeName | None = None  # the only one that it takes
+    tile: int = 1  # what its usual kernel wants the widths to be multiples of
 
     def on(self, capability: int) -> Verdict:
         letters = dict(zip(GENERATIONS.values(), self.gpus, strict=True))
@@ -42,16 +43,24 @@ class Runtime:
     formats: Mapping[FormatName, Support]
     caches: Mapping[CacheFormatName, Support]
     splits: bool = True  # serves one model on several GPUs
-    loads_quantized_conv1d: bool = True
     cache_alone: tuple[TargetName, ...] = ("modelopt", "compressed-tensors", "trtllm-ranks")
     # For a model with experts: the formats that it loads in fewer targets, or in none.
     experts: Mapping[FormatName, tuple[TargetName, ...]] = field(default_factory=dict)
+    no_cache_with: tuple[FormatName, ...] = ()
+    needs_own_files: tuple[FormatName, ...] = ()  # with tensors that the target otherwise leaves out
+    modelopt_mixes_need: FormatName | None = None  # it misreads a mix of formats in ModelOpt's layout without this one
+
+    @property
+    def is_transformers(self) -> bool:
+        """It builds the model's own class, so what it loads depends on that class and not on kernels."""
+        return self.name == "transformers"
 
 
 _MO: tuple[TargetName, ...] = ("modelopt",)
 _CT: tuple[TargetName, ...] = ("compressed-tensors",)
 _RANKS: tuple[TargetName, ...] = ("trtllm-ranks",)
 _MARLIN_GROUPS, _TRT_GROUPS = (128, 64, 32), (128, 64)
+_MARLIN_TILE = 128
 
 _RUNTIMES = (
     Runtime(
@@ -71,6 +80,7 @@ _RUNTIMES = (
         },
         {"fp8": Support(_MO, "NYYYY?Y")},
         experts=dict.fromkeys(("fp8_dynamic", "mxfp8", "int4_wo", "int4_awq"), ()),
+        needs_own_files=("int4_wo",),
     ),
     Runtime(
         "vllm",
@@ -83,9 +93,9 @@ _RUNTIMES = (
             "mxfp8": Support(_MO + _CT, "????Y??", dtype="bfloat16"),
             "nvfp4": Support(_MO + _CT, "?WWWY?Y"),
             "int8_wo": Support(_CT, "YYYYY?Y"),
-            "int4_wo": Support(_CT, "YYYYY?Y", _MARLIN_GROUPS),
+            "int4_wo": Support(_CT, "YYYYY?Y", _MARLIN_GROUPS, tile=_MARLIN_TILE),
             "int8_sq": Support(_CT, "YYYYN?N"),
-            "int4_awq": Support(_CT, "YYYYY?Y", _MARLIN_GROUPS),
+            "int4_awq": Support(_CT, "YYYYY?Y", _MARLIN_GROUPS, tile=_MARLIN_TILE),
             "w4a8_awq": Support(_CT, "NNNYN??", (128,)),
         },
         {"fp8": Support(_MO + _CT)},
@@ -104,8 +114,8 @@ _RUNTIMES = (
             "int8_wo": Support(_RANKS, "?YYY???"),
             "int4_wo": Support(_RANKS, "?YYY???"),
             "int8_sq": Support(_RANKS, "?YYY???"),
-            "int4_awq": Support(_RANKS, "NYYY??N"),
-            "w4a8_awq": Support(_RANKS, "NNYY??N"),
+            "int4_awq": Support(_RANKS, "NYYY??N", _TRT_GROUPS),
+            "w4a8_awq": Support(_RANKS, "NNYY??N", (128,)),
         },
         {"fp8": Support(_RANKS, "N?YYY?Y"), "int8": Support(_RANKS, "?YYY???")},
         experts=dict.fromkeys(("fp8_dynamic", "nvfp4", "int8_sq", "int4_awq", "w4a8_awq"), ()),
@@ -121,13 +131,14 @@ _RUNTIMES = (
             "mxfp8": Support(_MO, "???????"),
             "nvfp4": Support(_MO + _CT, "NWWWY?Y"),
             "int8_wo": Support(_CT, "???????"),
-            "int4_wo": Support(_CT, "???????", _MARLIN_GROUPS),
+            "int4_wo": Support(_CT, "???????", _MARLIN_GROUPS, tile=_MARLIN_TILE),
             "int8_sq": Support(_CT, "???????"),
-            "int4_awq": Support(_CT, "???????", _MARLIN_GROUPS),
+            "int4_awq": Support(_CT, "???????", _MARLIN_GROUPS, tile=_MARLIN_TILE),
         },
         {"fp8": Support(_MO + _CT)},
         cache_alone=_CT,
         experts={"int8_sq": ()},
+        modelopt_mixes_need="nvfp4",
     ),
     Runtime(
         "edge-llm",
@@ -145,6 +156,7 @@ _RUNTIMES = (
         {"fp8": Support(_MO, "NN???YY")},
         splits=False,
         experts=dict.fromkeys(("fp8", "mxfp8", "int8_sq"), ()),
+        no_cache_with=("int4_wo", "int4_awq"),
     ),
     Runtime(
         "transformers",
@@ -158,7 +170,6 @@ _RUNTIMES = (
         },
         {"fp8": Support(_CT)},
         splits=False,
-        loads_quantized_conv1d=False,
         experts=dict.fromkeys(("mxfp8", "nvfp4", "int8_sq"), ()),  # NVFP4 even loads, as noise
         cache_alone=_CT,
     ),

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from ..errors import Problem
 from ..formats.catalogue import CACHE_FORMATS, FORMATS, smoothquant_scheme
 from ..formats.scheme import BITS, Numbers, Scheme
 from ..recipe import FormatName
@@ -97,7 +98,9 @@ def _ignored(request: Request, linears: Linears) -> Iterator[str]:
             yield _anywhere(path.rpartition(".")[2] if path == head.path else path.removeprefix(start))
     if not (request.recipe.lm_head or architecture.runnable.is_own or head.places[0] in linears.plain):
         yield head.places[0]
-    yield from (f"re:(.*\\.)?{re.escape(part)}(\\..*)?$" for part in carried_parts(architecture))
+    yield from linears.plain_in_memory
+    wholes = (*(path.removeprefix(start) for path in linears.plain_experts), *carried_parts(architecture))
+    yield from (f"re:(.*\\.)?{re.escape(whole)}(\\..*)?$" for whole in wholes)
 
 
 def _describe(request: Request, linears: Linears) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -132,6 +135,14 @@ def _describe(request: Request, linears: Linears) -> tuple[dict[str, Any], dict[
 _LAYOUT = HuggingFaceLayout(_dialect, _cache_entries, _describe)
 
 
+def _problems(request: Request) -> list[Problem]:
+    found = cache_problems(request)
+    if request.recipe.smoothquant_form == "modelopt":
+        cause = "compressed-tensors cannot store the pre-scale of ModelOpt's SmoothQuant."
+        found.append(Problem(cause, "Use --smoothquant-form per_channel, which folds it, or --target modelopt."))
+    return found
+
+
 def _lay_out(request: Request) -> Layout:
     layout = _LAYOUT.lay_out(request)
     if not request.recipe.native and any(m.transposed and quantized for m, quantized in request.layer_linears()):
@@ -142,4 +153,4 @@ def _lay_out(request: Request) -> Layout:
     return layout
 
 
-COMPRESSED_TENSORS = Target("compressed-tensors", "compressed-tensors", ("native",), cache_problems, misfits, _lay_out)
+COMPRESSED_TENSORS = Target("compressed-tensors", "compressed-tensors", ("native",), _problems, misfits, _lay_out)

@@ -36,6 +36,19 @@ class Linears:
 
     quantized: dict[str, Dialect] = field(default_factory=dict)
     plain: list[str] = field(default_factory=list)
+    plain_experts: list[str] = field(default_factory=list)  # a layer's experts are one module to a runtime
+    plain_in_memory: list[str] = field(default_factory=list)  # the names of plain ones that transformers renames
+
+    def add_plain(self, request: Request, block: Block, module: Module, paths: Iterable[str]) -> None:
+        for path in (path.removesuffix(".weight") for path in paths):
+            if not module.is_routed:
+                self.plain.append(path)
+            elif (experts := path.rsplit(".", 2)[0]) not in self.plain_experts:
+                self.plain_experts.append(experts)
+        is_renamed = len(module.runs_as) == 1 and module.runs_as[0] != module.path and module.role == "other"
+        if is_renamed and block.kind == "layer":
+            layer = f"{request.architecture.runnable.layers_path}.{block.layer}"
+            self.plain_in_memory.append(f"{layer}.{module.runs_as[0].removesuffix('.weight')}")
 
 
 @dataclass(frozen=True)
@@ -71,7 +84,9 @@ class HuggingFaceLayout:
             }
         untied = "The quantized head becomes a tensor of its own; the embedding it was tied to is unchanged."
         notes = (untied,) if recipe.lm_head and architecture.tied else ()
-        documents = {request.folder + name: content for name, content in documents.items()}
+        # A runtime looks for the quantization's own file at the top, even where the language model is in a subfolder.
+        at_top = {name: content for name, content in documents.items() if name == "hf_quant_config.json"}
+        documents = {request.folder + name: content for name, content in documents.items()} | at_top
         return Layout(tuple(blocks), documents, notes, folder=request.folder)
 
     def _block(self, request: Request, block: Block, linears: Linears) -> BlockLayout:
@@ -85,11 +100,11 @@ class HuggingFaceLayout:
                 linears.quantized.update(dict.fromkeys(parts, dialect))
                 schemes[module.key], fields = dialect.applied(block, module)
             elif module.kind in ("linear", "small"):
-                linears.plain.extend(parts)
+                linears.add_plain(request, block, module, parts)
             elif module.kind == "tensor":
                 fields = (Field("", "tensor", module.kept_type or MODEL_DTYPE, shape=module.shape),)
                 if block.kind != "carried" and len(module.shape) == 2 and module.path.endswith(".weight"):
-                    linears.plain.append(block.path(module).removesuffix(".weight"))  # a reader may take it for one
+                    linears.add_plain(request, block, module, parts)  # a reader may take it for one
             if name or module.role != "head" or request.stores_head:
                 fields = (
                     _oriented(fields, transposed=module.transposed and not request.recipe.native)

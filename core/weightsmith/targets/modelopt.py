@@ -82,7 +82,11 @@ def _describe(request: Request, linears: Linears) -> tuple[dict[str, Any], dict[
     producer = {"name": "modelopt", "version": version("nvidia-modelopt")}
     tables = request.architecture.embedding_block
     embedding = stored_parts(request, tables, tables.module("embedding"))
-    excluded = sorted([*linears.plain, *embedding, *(f"*{part}*" for part in carried_parts(request.architecture))])
+    wildcards = [
+        *(f"{path}*" for path in linears.plain_experts),
+        *(f"*{part}*" for part in carried_parts(request.architecture)),
+    ]
+    excluded = sorted([*linears.plain, *embedding, *wildcards])
     dialects = set(linears.quantized.values())
     flat: dict[str, Any] = {}
     if len(dialects) > 1 or (dialects and request.recipe.format == "full_prec"):

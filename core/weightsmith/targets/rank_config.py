@@ -14,9 +14,11 @@ _USUALLY_EXCLUDED = (
 
 def rank_config(request: Request, dialect: Dialect | None) -> dict[str, Any]:
     architecture, recipe, form = request.architecture, request.recipe, request.architecture.ranks
-    # For the weight-only kernels of a dense MLP, the loader pads this size itself.
-    pads_itself = dialect and rank_rules.kernel_tile(dialect.scheme) and not architecture.experts
-    inner = architecture.inner if pads_itself and not form.always_pads else rank_rules.padded_inner(request)
+    # The loader pads this size itself, and rightly so only for separate, dense linears of the weight-only kernels.
+    is_plain = not (architecture.experts or form.always_pads or request.excluded)
+    is_joined = any(module.role == "mlp_both" for module in architecture.layer_modules)
+    pads_itself = dialect and rank_rules.kernel_tile(dialect.scheme) and is_plain and not is_joined
+    inner = architecture.inner if pads_itself else rank_rules.padded_inner(request)
     mapping = {"world_size": recipe.tp * recipe.pp, "tp_size": recipe.tp, "pp_size": recipe.pp}
     if architecture.experts:
         mapping |= {"moe_tp_size": recipe.tp // recipe.ep, "moe_ep_size": recipe.ep}

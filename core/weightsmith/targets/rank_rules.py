@@ -126,6 +126,8 @@ def _exclusion_problems(request: Request, dialect: Dialect) -> list[Problem]:
     if is_plugin(dialect) or dialect.scheme.weights.clamp:
         cause = f"{dialect.label} replaces whole blocks, so no linear can be left out."
         return [Problem(cause, "Drop --exclude, or use --target compressed-tensors.")]
+    if any(module.expert is not None and not is_quantized for module, is_quantized in request.layer_linears()):
+        return [Problem("Rank files cannot leave experts unquantized.", "Narrow --exclude, or use --runtime vllm.")]
     if dialect.scheme.at_load:
         cause = "The loader quantizes every linear of the portable form, so none can be left out."
         return [Problem(cause, "Name the byte order with --weight-order, or drop --exclude.")]
@@ -149,7 +151,7 @@ def _embedding_problems(request: Request, dialect: Dialect | None) -> list[Probl
         )
     if recipe.int8_embedding and splits_rows and recipe.tp > 1:
         cause = "The kernel reads the wrong scales of an INT8 embedding that is split by rows."
-        found.append(Problem(cause, "Use --embedding-sharding-dim 1, or drop --parallel-embedding."))
+        found.append(Problem(cause, "Use --parallel-embedding --embedding-sharding-dim 1, or drop --int8-embedding."))
     if not recipe.share_embedding:
         return found
     obstacles = (

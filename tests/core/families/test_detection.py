@@ -111,6 +111,10 @@ def test_what_is_no_supported_decoder_is_called_what_it_is(config, message, fold
         ({"model_type": "qwen3"}, {"format": "fp8_dynamic", **RANKS}, "FP8_PER_CHANNEL_PER_TOKEN do not compute"),
         ({"model_type": "mixtral"}, {"format": "int8_sq", **RANKS}, "cannot hold experts in int8_sq"),
         ({"model_type": "mixtral"}, {"format": "int4_awq", "runtime": "trtllm"}, "not load experts in int4_awq"),
+        ({"model_type": "mixtral"}, {"ep": 2, **RANKS}, "TP sizes that work: 2, 4,"),
+        ({"model_type": "mixtral"}, {"exclude": "layers.0", **RANKS}, "cannot leave experts unquantized"),
+        ({"model_type": "mixtral"}, {"exclude": "layers.0", "runtime": "transformers"}, "experts in floats beside"),
+        ({"model_type": "gptj"}, {"kv_cache": "fp8", "runtime": "transformers"}, "Use --kv-cache none"),
         ({"model_type": "mixtral"}, {"tp": 4, "ep": 3, **RANKS}, "Use --ep 1, 2 or 4"),
         (EXPERTS | {"model_type": "qwen3_moe", "mlp_only_layers": [0]}, RANKS, "layers without experts"),
         ({"model_type": "bloom", "hidden_size": 1024}, {"format": "fp8", "runtime": "vllm"}, "not load Bloom in fp8"),
@@ -122,6 +126,19 @@ def test_what_is_no_supported_decoder_is_called_what_it_is(config, message, fold
 )
 def test_what_a_runtime_would_get_wrong_is_refused_with_a_way_that_works(config, settings, message, folder):
     assert message in " ".join(map(str, plan(folder(config), **settings).problems))
+
+
+@pytest.mark.parametrize(
+    ("config", "settings", "stated"),
+    [
+        ({"model_type": "llama"}, {}, 11008),  # the loader pads it to 11264
+        ({"model_type": "llama"}, {"exclude": "layers.0"}, 11264),
+        (CHATGLM, {}, 13824),
+    ],
+)
+def test_the_rank_config_states_a_padded_size_where_the_loader_would_pad_otherwise(config, settings, stated, folder):
+    planned = plan(folder(config), format="int4_awq", tp=4, **settings, **RANKS)
+    assert planned.layout.documents["config.json"]["intermediate_size"] == stated
 
 
 @pytest.mark.parametrize("option", [{"variant": "glm4"}, {"native": True}, {"ep": 2}])

@@ -99,9 +99,13 @@ def test_the_vision_parts_and_processor_files_pass_through_unchanged(name, cases
 
 def test_vila_keeps_its_folders(cases, out):
     convert(cases["vila"].folder, out, format="int8_wo", runtime="trtllm")
-    assert {"config.json", "llm/hf_quant_config.json", "llm/model.safetensors", "vision_tower/model.safetensors"} <= {
-        str(path.relative_to(out)) for path in out.rglob("*")
-    }
+    assert {
+        "config.json",
+        "hf_quant_config.json",
+        "llm/hf_quant_config.json",
+        "llm/model.safetensors",
+        "vision_tower/model.safetensors",
+    } <= {str(path.relative_to(out)) for path in out.rglob("*")}
 
 
 @pytest.mark.parametrize("name", ["phi3", "qwen1", "qwen2-moe", "llava", "chatglm3", "phi3-small"])

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from compressed_tensors.utils import is_match
 from safetensors.torch import load_file, save_file
 
 from benchmarks.peers import run_modelopt
@@ -98,4 +99,7 @@ def test_excluding_one_expert_excludes_all_of_its_layer(mixtral, out):
     )
     packed = [name for name in load_file(out / "model.safetensors") if "experts" in name and "packed" in name]
     assert (len(packed), {name.split(".")[2] for name in packed}) == (12, {"1"})
+    ignored = read_json(out / "config.json")["quantization_config"]["ignore"]
+    assert is_match("model.layers.0.block_sparse_moe.experts.0.gate_proj", torch.nn.Identity(), ignored)  # vLLM's name
+    assert not is_match("model.layers.1.block_sparse_moe.experts.0.gate_proj", torch.nn.Identity(), ignored)
     assert any("Also left unquantized" in warning for warning in report.warnings)

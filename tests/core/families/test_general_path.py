@@ -26,6 +26,7 @@ UNDECLARED = {
     "granite": LLAMA | {"embedding_multiplier": 3.0, "logits_scaling": 2.0},
     "deepseek_v3": EXPERTS | LATENT | ROUTING | {"num_key_value_heads": 4},
     "nemotron_h": HYBRID,  # its experts have no gate
+    "phimoe": LLAMA | {"num_local_experts": 4},  # its router is a linear, and is renamed as it is loaded
     "mamba": {"vocab_size": VOCABULARY, "hidden_size": 128, "num_hidden_layers": 2},
     "mistral3": {"text_config": LLAMA | {"model_type": "mistral"}, "vision_config": CLIP | {"model_type": "pixtral"}},
 }

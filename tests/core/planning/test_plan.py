@@ -50,6 +50,9 @@ def test_planning_and_the_wizard_import_no_heavy_library(llama):
         ({"format": "int8_sq", "runtime": "vllm", "gpu": "RTX 5090"}, "no kernel for int8_sq on RTX 5090"),
         ({"format": "fp8", "runtime": "trtllm", "gpu": "A100"}, "no kernel for fp8 on A100"),
         ({"format": "mxfp8", "runtime": "vllm", "dtype": "float16"}, "only with --dtype bfloat16"),
+        ({"format": "int4_awq", "kv_cache": "fp8", "runtime": "edge-llm"}, "ignores a quantized KV cache"),
+        ({"format": "int8_sq", "smoothquant_form": "modelopt", "runtime": "vllm"}, "cannot store the pre-scale"),
+        ({"format": "w4a8_awq", "runtime": "vllm"}, "only in groups of 128, and the hidden size is 576"),
         ({"runtime": "transformers", "tp": 3}, "Use --tp 1 --pp 1"),
         ({"kv_cache": "int8", "target": "modelopt"}, "--target trtllm-ranks"),
         (
@@ -70,7 +73,14 @@ def test_planning_and_the_wizard_import_no_heavy_library(llama):
     ],
 )
 def test_a_refusal_names_its_cause_and_its_fix(settings, message, nine_heads):
-    assert message in str(*plan(nine_heads, **settings).problems)
+    (problem,) = plan(nine_heads, **settings).problems
+    assert message in str(problem)
+
+
+def test_the_default_runtime_is_one_whose_groups_fit(nine_heads):
+    planned = plan(edit_config(nine_heads, hidden_size=288), format="int4_awq")
+    assert (planned.ok, planned.runtime, planned.recipe.group_size) == (True, "vllm", 32)
+    assert any("multiples of 128" in warning for warning in planned.warnings)
 
 
 def test_every_problem_is_listed_at_once(nine_heads):
@@ -96,6 +106,8 @@ def test_a_rope_type_that_rank_files_cannot_express_is_refused(nine_heads):
         ("llama", {"gpu": "A100"}, ("vllm", "modelopt")),
         ("llama", {"format": "int4_awq", "runtime": "vllm"}, ("vllm", "compressed-tensors")),
         ("llama", {"format": "full_prec", "kv_cache": "fp8", "runtime": "vllm"}, ("vllm", "compressed-tensors")),
+        ("llama", {"format": "full_prec", "lm_head": "fp8", "runtime": "sglang"}, ("sglang", "compressed-tensors")),
+        ("llama", {"format": "int4_wo", "target": "modelopt"}, ("edge-llm", "modelopt")),
         ("gpt2", {}, ("vllm", "modelopt")),
         ("gpt2", {"format": "int4_awq", "target": "modelopt"}, (None, "modelopt")),
     ],
