@@ -227,7 +227,7 @@ class RankForm:
     sinusoids: bool = False  # a table of positions that the source computes has to be stored
     adds_bias_on_every_rank: bool = False  # so the MLP's last bias is zero on all but the first
     head_factor: float = 1
-    window: int | None = None  # of sliding attention, which has to be given when serving
+    warnings: tuple[str, ...] = ()
 
     @property
     def problems(self) -> list[Problem]:

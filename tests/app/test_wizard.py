@@ -1,6 +1,7 @@
 import asyncio
 
 from support.checkpoints import read_json
+from support.models import edit_config
 from support.pilot import enter_until, text_on, until
 from weightsmith import HubAccess, Recipe, hardware, load_recipe
 from weightsmith_app.wizard.app import Wizard
@@ -69,6 +70,15 @@ def test_going_back_keeps_the_answers_and_the_recipe_can_be_saved(llama, tmp_pat
     drive(str(llama), script)
     (saved,) = tmp_path.iterdir()
     assert (load_recipe(saved).format, load_recipe(saved).tp) == ("fp8_dynamic", 2)
+
+
+def test_a_runtime_that_lacks_a_family_offers_its_native_form(own_llama):
+    async def script(pilot):
+        await enter_until(pilot, "What will serve")
+        assert "> TensorRT-LLM written as Llama" in text_on(pilot.app)
+        await enter_until(pilot, "modelopt, as Llama")
+
+    drive(str(edit_config(own_llama, model_type="xverse", architectures=None)), script)
 
 
 def test_calibration_data_is_checked_before_going_on(llama):

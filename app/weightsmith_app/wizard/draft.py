@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from weightsmith import HubAccess, Plan, Recipe
-from weightsmith.planning.plan import make_plan
+from weightsmith import HubAccess, Plan, Problem, Recipe
+from weightsmith.planning.plan import make_plan, plan_files
 from weightsmith.sources.model import Model, open_model
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -29,6 +29,10 @@ class Draft:
         self.model = model
         if name != self.recipe.model:
             self.change(model=name, **_OF_ONE_MODEL)
+
+    def problems(self, **values: Any) -> list[Problem]:
+        assert self.model, "the first step opens the model"
+        return plan_files(self.recipe.changed(**values), self.model, only_problems=True).problems
 
     def plan(self, **values: Any) -> Plan:
         """The plan that these changes would give. The output is checked only where it is passed."""

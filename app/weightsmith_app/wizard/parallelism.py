@@ -23,10 +23,11 @@ class TensorParallelStep(ChoiceStep):
     def choices(self) -> list[Choice]:
         draft, choices = self.draft, []
         assert draft.model
+        unsplit = draft.plan(**UNQUANTIZED, tp=1, pp=1, ep=1).weight_bytes
         for tp in _sizes(draft.model.architecture.heads, draft.recipe.tp, _USUAL_SIZES):
-            plan = draft.plan(**UNQUANTIZED, tp=tp, pp=1)
-            label = f"TP {tp:<5}" + (f"about {size(plan.weight_bytes / tp)}" if plan.ok else "does not work")
-            choices.append(Choice(label, {"tp": tp}, self.EXPLANATION, plan.problems, is_current=tp == draft.recipe.tp))
+            problems = draft.problems(**UNQUANTIZED, tp=tp, pp=1)
+            label = f"TP {tp:<5}" + ("does not work" if problems else f"about {size(unsplit / tp)}")
+            choices.append(Choice(label, {"tp": tp}, self.EXPLANATION, problems, is_current=tp == draft.recipe.tp))
         return choices
 
 
@@ -44,7 +45,7 @@ class PipelineParallelStep(ChoiceStep):
         assert draft.model
         layers = draft.model.architecture.layers
         for pp in _sizes(layers, draft.recipe.pp):
-            problems = draft.plan(**UNQUANTIZED, pp=pp).problems
+            problems = draft.problems(**UNQUANTIZED, pp=pp)
             label = f"PP {pp:<5}{draft.recipe.tp * pp:<14}{-(-layers // pp)}"
             choices.append(Choice(label, {"pp": pp}, self.EXPLANATION, problems, is_current=pp == draft.recipe.pp))
         return choices

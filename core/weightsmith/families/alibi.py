@@ -1,10 +1,15 @@
 """Bloom and MPT, which have ALiBi for positions and an MLP of four times the hidden size."""
 
+from dataclasses import replace
+from typing import Any
+
 from ..architecture import Architecture, RankForm
 from .family import Config, Family, runtimes
 from .gpt2 import layer_norm
 from .parts import Sizes, layer, norm
 from .rank_terms import cannot_say
+
+_RANK_EPSILON = 1e-5
 
 
 def _sizes(config: Config, width: int, layers: int, heads: int, vocabulary: int, positions: int) -> Sizes:
@@ -14,15 +19,12 @@ def _sizes(config: Config, width: int, layers: int, heads: int, vocabulary: int,
     )
 
 
-def _terms(config: Config, class_name: str) -> dict[str, object]:
-    epsilon = config.number("layer_norm_epsilon", 1e-5)
-    terms = {
-        "architecture": class_name,
-        "position_embedding_type": "alibi",
-        "hidden_act": "gelu",
-        "norm_epsilon": epsilon,
-    }
-    return terms | cannot_say("this model's layer_norm_epsilon", epsilon != 1e-5)
+def _ranks(config: Config, class_name: str, terms: dict[str, Any]) -> RankForm:
+    epsilon = config.number("layer_norm_epsilon", _RANK_EPSILON)
+    common = {"architecture": class_name, "position_embedding_type": "alibi", "hidden_act": "gelu"}
+    warning = f"TensorRT-LLM's class for this model may use a norm epsilon of {_RANK_EPSILON}, not its {epsilon}."
+    warnings = (warning,) if epsilon != _RANK_EPSILON else ()
+    return RankForm(common | {"norm_epsilon": epsilon} | terms, pipelines=False, warnings=warnings)
 
 
 def _describe_bloom(config: Config) -> Architecture:
@@ -38,16 +40,14 @@ def _describe_bloom(config: Config) -> Architecture:
         *sizes.mlp("mlp", "dense_h_to_4h dense_4h_to_h", bias=True),
         unfoldable=("attention_norm", "mlp_norm") if norms_are_residuals else (),
     )
-    terms = _terms(config, "BloomForCausalLM") | cannot_say(
-        "apply_residual_connection_post_layernorm", norms_are_residuals
-    )
+    terms = cannot_say("apply_residual_connection_post_layernorm", norms_are_residuals)
     embeddings = (
         sizes.embedding("transformer.word_embeddings"),
         layer_norm("embedding_norm", "transformer.word_embeddings_layernorm", width),
     )
     final_norm = layer_norm("final_norm", "transformer.ln_f", width)
     whole = Config({**config.values, "slow_but_exact": False})  # the same sums, without bypassing the linears
-    ranks = RankForm(terms, pipelines=False)
+    ranks = _ranks(config, "BloomForCausalLM", terms)
     return sizes.architecture(whole, embeddings, "transformer.h", stack, final_norm, ranks, inner_key=None)
 
 
@@ -69,8 +69,8 @@ def _describe_mpt(config: Config) -> Architecture:
         *sizes.mlp("ffn", "up_proj down_proj"),
         unfoldable=("qkv",) if clip else (),
     )
-    terms = _terms(config, "MPTForCausalLM") | {"bias": False, "clip_qkv": clip, "alibi_bias_max": 8}
-    ranks = RankForm(terms | cannot_say("softmax_scale", scale), pipelines=False, has_plain_layers=not clip)
+    terms = {"bias": False, "clip_qkv": clip, "alibi_bias_max": 8} | cannot_say("softmax_scale", scale)
+    ranks = replace(_ranks(config, "MPTForCausalLM", terms), has_plain_layers=not clip)
     embedding, final_norm = sizes.embedding("transformer.wte"), norm("final_norm", "transformer.norm_f", width)
     return sizes.architecture(config, (embedding,), "transformer.blocks", stack, final_norm, ranks, inner_key=None)
 

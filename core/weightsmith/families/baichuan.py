@@ -21,7 +21,7 @@ def _describe(generation: int, has_alibi: bool, config: Config) -> Architecture:
         "norm_epsilon": epsilon,
         "position_embedding_type": "alibi" if has_alibi else "rope_gpt_neox",
     }
-    config.require("Baichuan", hidden_act="silu", rope_theta=10000)
+    config.require("Baichuan", hidden_act="silu", rope_theta=10000, rope_scaling=None)
     model = replace(model, ranks=RankForm(terms, pipelines=False, fp8_by_row=True))
     if generation == 2:
         final_norm, head = model.tail.modules

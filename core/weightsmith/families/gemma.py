@@ -8,7 +8,7 @@ from ..architecture import Architecture, RankForm
 from .family import Config, Family, runtimes
 from .llama import GATED_MLP, SEPARATE_QKV, head_norms, llama_shell
 from .parts import Sizes, layer, norm
-from .rank_terms import activation, cannot_say, rotary, window
+from .rank_terms import activation, cannot_say, rotary, window_warning
 
 _SMALL = {"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26, "num_attention_heads": 8}
 _DEFAULTS: dict[int, dict[str, Any]] = {
@@ -46,7 +46,7 @@ def describe_gemma(generation: int, config: Config) -> Architecture:
         fp8_by_row=generation == 1,
         qkv_by_head=generation == 3 and sizes.heads == sizes.kv_heads,
         splits_embedding=True,
-        window=window(filled),
+        warnings=window_warning(filled),
     )
     return llama_shell(config, sizes, layer(*modules), ranks, gemma_norm("final_norm", "model.norm"))
 

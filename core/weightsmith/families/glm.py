@@ -53,7 +53,7 @@ def _describe_later(version: VariantName, config: Config) -> Architecture:
     config.require("ChatGLM", rmsnorm=True, add_bias_linear=False, post_layer_norm=True)
     config.require("ChatGLM", apply_residual_connection_post_layernorm=False, pre_seq_len=None)
     heads, ratio = config.count("num_attention_heads", 32), config.number("rope_ratio", 1)
-    stretches = version == "chatglm2" and ratio > 1
+    is_grouped, stretches = config.flag("multi_query_attention", False), version == "chatglm2" and ratio > 1
     native = config.translated(
         "glm",
         "GlmForCausalLM",
@@ -61,9 +61,7 @@ def _describe_later(version: VariantName, config: Config) -> Architecture:
         intermediate_size=config.count("ffn_hidden_size", 13696),
         num_hidden_layers=config.count("num_layers", 28),
         num_attention_heads=heads,
-        num_key_value_heads=config.count("multi_query_group_num", 1)
-        if config.flag("multi_query_attention", False)
-        else heads,
+        num_key_value_heads=config.count("multi_query_group_num", 1) if is_grouped else heads,
         head_dim=config.count("kv_channels", 128),
         vocab_size=config.count("padded_vocab_size", 65024),
         max_position_embeddings=config.count("seq_length", 2048),
@@ -95,15 +93,14 @@ def _describe_early(version: VariantName, config: Config) -> Architecture:
     is_chat, epsilon = version == "chatglm", config.number("layernorm_epsilon", 1e-5)
     width, heads = config.count("hidden_size", 4096), config.count("num_attention_heads", 32)
     sizes = Sizes(
-        *(
-            width,
-            config.count("num_layers", 28),
-            heads,
-            heads,
-            width // heads,
-            config.count("inner_hidden_size", 4 * width),
-        ),
-        *(config.count("vocab_size", 130528), config.count("max_sequence_length", 2048)),
+        width=width,
+        layers=config.count("num_layers", 28),
+        heads=heads,
+        kv_heads=heads,
+        head_size=width // heads,
+        inner_size=config.count("inner_hidden_size", 4 * width),
+        vocabulary=config.count("vocab_size", 130528),
+        positions=config.count("max_sequence_length", 2048),
         tied=True,
     )
     stack = layer(

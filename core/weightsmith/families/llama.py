@@ -7,7 +7,7 @@ from typing import Any
 from ..architecture import Architecture, Layer, Module, RankForm
 from .family import Config, Family, runtimes
 from .parts import Sizes, layer, norm
-from .rank_terms import activation, rotary, window
+from .rank_terms import activation, rotary, window_warning
 
 GATED_MLP = "gate_proj up_proj down_proj"
 SEPARATE_QKV = "q_proj k_proj v_proj o_proj"
@@ -65,14 +65,21 @@ MISTRAL_DEFAULTS = {"intermediate_size": 14336, "num_key_value_heads": 8, "max_p
 def _describe_mistral(config: Config) -> Architecture:
     config = config.with_defaults(**MISTRAL_DEFAULTS, sliding_window=4096)
     llama = describe_llama(Config({**config.values, "attention_bias": False, "mlp_bias": False}))
-    return replace(llama, ranks=replace(llama.ranks, window=window(config)))
+    return replace(llama, ranks=replace(llama.ranks, warnings=window_warning(config)))
 
 
 def as_llama(config: Config) -> Config:
     """For the remote-code families that kept Llama's settings."""
     kept = (
         *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size", "hidden_act"),
-        *("rms_norm_eps", "rope_theta", "tie_word_embeddings"),
+        *(
+            "num_key_value_heads",
+            "rms_norm_eps",
+            "rope_theta",
+            "rope_scaling",
+            "rope_parameters",
+            "tie_word_embeddings",
+        ),
     )
     positions = config.count("max_position_embeddings model_max_length", 4096)
     settings = {key: config.values[key] for key in kept if config.has(key)}

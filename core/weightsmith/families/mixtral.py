@@ -7,7 +7,7 @@ from ..architecture import Architecture, RankForm, Span
 from .family import Config, Family, runtimes
 from .llama import MISTRAL_DEFAULTS, SEPARATE_QKV, llama_layer, llama_shell, llama_terms
 from .parts import Sizes, norm, run_by_own_decoder
-from .rank_terms import cannot_say, window
+from .rank_terms import cannot_say, window_warning
 
 _MLP = "w1 w3 w2"
 _RESIDUAL_NAMES = {
@@ -30,7 +30,7 @@ def _describe_mixtral(config: Config) -> Architecture:
         sizes, sizes.attention("self_attn", SEPARATE_QKV, bias=False), sizes.experts("block_sparse_moe", _MLP, count)
     )
     terms = _terms(filled, count, config.count("num_experts_per_tok", 2), renormalises=True)
-    return replace(llama_shell(config, sizes, stack, RankForm(terms, window=window(filled))), experts=count)
+    return replace(llama_shell(config, sizes, stack, RankForm(terms, warnings=window_warning(filled))), experts=count)
 
 
 def _describe_arctic(config: Config) -> Architecture:

@@ -157,7 +157,13 @@ class Sizes:
         **facts: Any,
     ) -> Architecture:
         return Architecture(
-            *(self.width, self.heads, self.kv_heads, self.head_size, self.inner_size, self.vocabulary, self.positions),
+            hidden=self.width,
+            heads=self.heads,
+            kv_heads=self.kv_heads,
+            head_size=self.head_size,
+            inner=self.inner_size,
+            vocabulary=self.vocabulary,
+            positions=self.positions,
             tied=self.tied,
             embeddings=embeddings,
             stack=(stack,) * self.layers if isinstance(stack, Layer) else stack,

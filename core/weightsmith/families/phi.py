@@ -9,7 +9,7 @@ from .gpt2 import layer_norm
 from .llama import llama_layer, llama_shell
 from .parts import Sizes, layer, run_by_own_decoder
 from .qwen import TIKTOKEN_PATTERN
-from .rank_terms import activation, cannot_say, rope_settings, rotary, rotary_share, window
+from .rank_terms import activation, cannot_say, rope_settings, rotary, rotary_share, window_warning
 
 _LONG_ROPE_NAMES = ("longrope", "su", "yarn")  # Phi-3's configs have called it all three
 
@@ -36,7 +36,7 @@ def _describe_phi3(config: Config) -> Architecture:
     attention = sizes.attention("self_attn", "qkv_proj o_proj", bias=False)
     terms = {"architecture": "Phi3ForCausalLM", "norm_epsilon": config.number("rms_norm_eps", 1e-5)}
     terms |= activation(config.text("hidden_act", "silu"), joined=True) | _rope_terms(config) | rotary_share(config)
-    ranks = RankForm(terms, pipelines=False, fp8_by_row=True, window=window(filled))
+    ranks = RankForm(terms, pipelines=False, fp8_by_row=True, warnings=window_warning(filled))
     return llama_shell(
         config, sizes, llama_layer(sizes, attention, sizes.mlp("mlp", "gate_up_proj down_proj", joined=True)), ranks
     )

@@ -8,7 +8,7 @@ from ..architecture import Architecture, Module, RankForm, Span
 from .family import Config, Family, RawTokenizer, runtimes
 from .llama import GATED_MLP, SEPARATE_QKV, head_norms, llama_layer, llama_shell, llama_terms
 from .parts import Sizes, linear, stored_as
-from .rank_terms import cannot_say, window
+from .rank_terms import cannot_say, window_warning
 
 _DEFAULTS = {"vocab_size": 151936, "max_position_embeddings": 32768, "use_sliding_window": False}
 _DENSE_DEFAULTS = _DEFAULTS | {"intermediate_size": 22016, "num_key_value_heads": 32}
@@ -43,7 +43,7 @@ def _ranks(config: Config, sizes: Sizes, kind: str, **more: Any) -> RankForm:
         **more,
     }
     by_head = has_head_norms and sizes.heads == sizes.kv_heads
-    return RankForm(terms, has_plain_layers=not has_head_norms, qkv_by_head=by_head, window=window(config))
+    return RankForm(terms, has_plain_layers=not has_head_norms, qkv_by_head=by_head, warnings=window_warning(config))
 
 
 def describe_dense(generation: int, config: Config) -> Architecture:

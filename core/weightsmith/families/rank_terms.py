@@ -50,6 +50,7 @@ def rotary_share(config: Config) -> dict[str, Any]:
     return {"rotary_pct": rope_settings(config).number("partial_rotary_factor", 1.0)}
 
 
-def window(config: Config) -> int | None:
+def window_warning(config: Config) -> tuple[str, ...]:
     size = config.count("sliding_window", 0) if config.flag("use_sliding_window", True) else 0
-    return size if 0 < size < config.count("max_position_embeddings", 2048) else None
+    warning = f"Rank files do not store this model's sliding window of {size} tokens; give it when you serve."
+    return (warning,) if 0 < size < config.count("max_position_embeddings", 2048) else ()

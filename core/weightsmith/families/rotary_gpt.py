@@ -7,7 +7,7 @@ from .family import Config, Family, runtimes
 from .gpt2 import gpt_terms, layer_norm
 from .llama import SEPARATE_QKV, head_norms, llama_layer, llama_shell
 from .parts import Sizes
-from .rank_terms import activation, cannot_say, rotary, rotary_share, window
+from .rank_terms import activation, cannot_say, rotary, rotary_share, window_warning
 
 
 def _describe_starcoder2(config: Config) -> Architecture:
@@ -24,7 +24,7 @@ def _describe_starcoder2(config: Config) -> Architecture:
     sizes, bias = Sizes.of(filled), config.flag("use_bias", True)
     attention, mlp = sizes.attention("self_attn", SEPARATE_QKV, bias=bias), sizes.mlp("mlp", "c_fc c_proj", bias=bias)
     terms = gpt_terms("starcoder2", config.number("norm_epsilon", 1e-5), bias=bias) | rotary(config)
-    ranks = RankForm(terms | activation(config.text("hidden_act", "gelu")), window=window(filled))
+    ranks = RankForm(terms | activation(config.text("hidden_act", "gelu")), warnings=window_warning(filled))
     stack = llama_layer(sizes, attention, mlp, bias=True)
     return llama_shell(config, sizes, stack, ranks, layer_norm("final_norm", "model.norm", sizes.width))
 
@@ -40,14 +40,11 @@ def _describe_nemotron(config: Config) -> Architecture:
     )
     sizes, bias, mlp_bias = Sizes.of(config), config.flag("attention_bias", False), config.flag("mlp_bias", False)
     config = Config({**config.values, "num_key_value_heads": sizes.kv_heads})
-    attention, mlp = (
-        sizes.attention("self_attn", SEPARATE_QKV, bias=bias),
-        sizes.mlp("mlp", "up_proj down_proj", bias=mlp_bias),
-    )
+    attention = sizes.attention("self_attn", SEPARATE_QKV, bias=bias)
+    mlp = sizes.mlp("mlp", "up_proj down_proj", bias=mlp_bias)
     terms = gpt_terms("nemotron", config.number("norm_eps", 1e-5), bias=bias) | rotary(config) | rotary_share(config)
-    terms |= activation(config.text("hidden_act", "relu2")) | cannot_say(
-        "biases on only some linears", bias != mlp_bias
-    )
+    terms |= activation(config.text("hidden_act", "relu2"))
+    terms |= cannot_say("biases on only some linears", bias != mlp_bias)
     stack = llama_layer(sizes, attention, mlp, bias=True, offset=1)
     final_norm = layer_norm("final_norm", "model.norm", sizes.width, offset=1)
     return llama_shell(config, sizes, stack, RankForm(terms, casts_before_offset=True), final_norm)

@@ -82,8 +82,14 @@ def _describe_kosmos(config: Config) -> Architecture:
     text.require("Kosmos-2", add_cross_attention=False, pad_token_id=1)
     width, heads = text.count("embed_dim", 2048), text.count("attention_heads", 32)
     sizes = Sizes(
-        *(width, text.count("layers", 24), heads, heads, width // heads, text.count("ffn_dim", 8192)),
-        *(text.count("vocab_size", 65037), text.count("max_position_embeddings", 2048)),
+        width=width,
+        layers=text.count("layers", 24),
+        heads=heads,
+        kv_heads=heads,
+        head_size=width // heads,
+        inner_size=text.count("ffn_dim", 8192),
+        vocabulary=text.count("vocab_size", 65037),
+        positions=text.count("max_position_embeddings", 2048),
         tied=text.flag("tie_word_embeddings", True),
     )
     inner = sizes.inner._replace(kind="fixed_inner")  # a norm spans it, so zeros would change the result

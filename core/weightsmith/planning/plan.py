@@ -106,8 +106,11 @@ def require_workable(plan: Plan) -> Plan:
     return plan
 
 
-def plan_files(recipe: Recipe, model: Model) -> Plan:
-    """The part of the plan that holds on any machine and at any time, which is all that reading the files needs."""
+def plan_files(recipe: Recipe, model: Model, *, only_problems: bool = False) -> Plan:
+    """The part of the plan that holds on any machine and at any time, which is all that reading the files needs.
+
+    `only_problems` skips the layout, which takes a second for a model with thousands of experts.
+    """
     plan = Plan(recipe, model, problems=list(model.problems))
     plan.warnings += model.architecture.warnings
     plan.notes += model.architecture.notes
@@ -133,7 +136,7 @@ def plan_files(recipe: Recipe, model: Model) -> Plan:
     problems += choices.size_problems(asked.changed(runtime=None) if route.problems else asked, target)
     problems += route.problems or target.problems(request)
     plan.problems += problems
-    if not problems:
+    if not (problems or only_problems):
         plan.layout = target.lay_out(request)
         plan.notes += [*plan.layout.notes, *_choice_notes(asked.recipe, plan.recipe)]
         plan.warnings += [*plan.layout.warnings, *_padding_warnings(plan.layout, model)]

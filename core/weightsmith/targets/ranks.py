@@ -166,8 +166,7 @@ def _warnings(request: Request) -> Iterator[str]:
             f"{architecture.layers} layers do not divide into {recipe.pp} stages. That needs TensorRT-LLM 0.20 or "
             "later: older releases drop the remaining layers without a word."
         )
-    if window := architecture.ranks.window:
-        yield f"Rank files do not store this model's sliding window of {window} tokens; give it when you serve."
+    yield from architecture.ranks.warnings
     if architecture.carried or request.folder:
         yield "Rank files hold only the language model. The vision parts need an engine of their own."
     if recipe.format == "fp8_dynamic" and not architecture.ranks.fp8_by_row:

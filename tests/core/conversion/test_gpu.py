@@ -4,8 +4,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from support.checkpoints import QUICK, convert, weight_bytes
-from support.models import save_tiny
+from support.checkpoints import QUICK, convert, distance, our_logits, weight_bytes
+from support.families import NAMES, VOCABULARY, build_case
+from support.models import random_tokens, save_tiny, save_tokens
 from weightsmith import hardware
 from weightsmith.formats.catalogue import FORMATS
 
@@ -29,6 +30,18 @@ def test_fp8_scales_agree_between_devices(llama):
     on_cpu, on_gpu = (load_file(f"{device}/model.safetensors") for device in ("cpu", "cuda"))
     for name in (name for name in on_cpu if name.endswith("_scale")):
         torch.testing.assert_close(on_gpu[name], on_cpu[name], rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_family_calibrates_on_the_gpu_as_on_the_cpu(name, tmp_path):
+    case = build_case(name, tmp_path / "model")
+    calibration = save_tokens(tmp_path / "tokens.jsonl", random_tokens(24, 32, VOCABULARY))
+    settings = {"format": "int8_sq", "target": "compressed-tensors", "kv_cache": "fp8", "calibration": calibration}
+    errors = []
+    for device in ("cpu", "cuda"):
+        convert(case.folder, device, device=device, **settings, **case.settings)
+        errors.append(distance(*reversed(our_logits(device, case.tokens))))
+    assert errors[1] < 1.5 * errors[0]
 
 
 def test_gpu_memory_does_not_grow_with_depth(tmp_path):

@@ -141,6 +141,11 @@ def test_the_rank_config_states_a_padded_size_where_the_loader_would_pad_otherwi
     assert planned.layout.documents["config.json"]["intermediate_size"] == stated
 
 
+def test_a_sliding_window_that_rank_files_lose_is_warned_about(folder):
+    assert any("sliding window of 4096" in text for text in plan(folder({"model_type": "mistral"}), **RANKS).warnings)
+    assert not any("sliding" in text for text in plan(folder({"model_type": "qwen2"}), **RANKS).warnings)
+
+
 @pytest.mark.parametrize("option", [{"variant": "glm4"}, {"native": True}, {"ep": 2}])
 def test_a_familys_option_on_another_family_is_warned_about(option, llama):
     assert f"--{next(iter(option))} has no effect on Llama." in plan(llama, **option).warnings

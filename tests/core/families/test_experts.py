@@ -93,6 +93,14 @@ def test_an_expert_that_no_token_chooses_is_calibrated_on_others_and_reported(
     assert any("fewer than 64 tokens" in warning for warning in report.warnings)
 
 
+@pytest.mark.parametrize("format", ["fp8", "int4_awq"])
+def test_four_tokens_are_enough_for_finite_scales(format, mixtral, tmp_path, out):
+    calibration = save_tokens(tmp_path / "few.jsonl", random_tokens(1, 4, VOCABULARY))
+    report = convert(mixtral.folder, out, format=format, runtime="vllm", calibration=calibration)
+    assert report.starved_experts == {f"model.layers.{index}": [0, 1, 2, 3] for index in (0, 1)}
+    assert distance(our_logits(out, TOKENS)[1], mixtral.expected) < 0.7
+
+
 def test_excluding_one_expert_excludes_all_of_its_layer(mixtral, out):
     report = convert(
         mixtral.folder, out, format="int8_wo", runtime="vllm", exclude=["layers.0.block_sparse_moe.experts.2.w2"]
