@@ -46,15 +46,16 @@ class _Handler(BaseHTTPRequestHandler):
         if revision not in (None, "main", COMMIT):
             return self._reply(404, X_Error_Code="RevisionNotFound")
         folder = hub.repositories[name]
+        listed = folder / file if verb == "tree" else folder
+        names = {str(p.relative_to(folder)): p.stat().st_size for p in sorted(listed.glob("*")) if p.is_file()}
         entries = [
-            {"type": "file", "path": p.name, "rfilename": p.name, "size": p.stat().st_size, "oid": "0" * 40}
-            for p in sorted(folder.iterdir())
+            {"type": "file", "path": n, "rfilename": n, "size": size, "oid": "0" * 40} for n, size in names.items()
         ]
         if verb == "paths-info":
             asked = unquote(self.rfile.read(int(self.headers["Content-Length"])).decode())
             return self._reply(200, [entry for entry in entries if f"={entry['path']}" in asked])
         if verb == "tree":
-            return self._reply(404, X_Error_Code="EntryNotFound") if file else self._reply(200, entries)
+            return self._reply(200, entries) if listed.is_dir() else self._reply(404, X_Error_Code="EntryNotFound")
         if verb != "resolve":
             return self._reply(200, {"id": name, "sha": COMMIT, "siblings": entries})
         if name in hub.tokens and self.headers["Authorization"] != f"Bearer {hub.tokens[name]}":

@@ -35,7 +35,9 @@ def load_tokenizer(model: Model, *, trust_remote_code: bool) -> Tokenizer:
     reads_raw = raw is not None and raw.file in files and not (has_plain_form or (has_code and trust_remote_code))
     if has_code and not (trust_remote_code or has_plain_form or reads_raw):
         cause = f"The tokenizer of {repository.name} is Python code from its publisher, which is not run unasked."
-        raise Refused(cause, "Read it and add --trust-remote-code, or give --tokenizer, or JSONL rows of input_ids.")
+        raise Refused(
+            cause, "Read it and add --trust-remote-code; or give --tokenizer; or use --no-verify and rows of input_ids."
+        )
     try:
         if raw and reads_raw:
             return _read_tiktoken(files[raw.file], raw) if raw.pattern else _read_sentencepiece(files[raw.file], raw)

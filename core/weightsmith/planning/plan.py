@@ -102,7 +102,7 @@ def require_workable(plan: Plan) -> Plan:
         raise Refused.because(plan.problems)
     if not plan.model.headers:
         fix = "If you are offline, go online for one run." if repository.commit else "Give the whole model's folder."
-        raise Refused(f"{repository.name} has a config.json, but no safetensors weights are at hand.", fix)
+        raise Refused(f"{repository.name} has a config.json, but no weights are at hand.", fix)
     return plan
 
 

@@ -1,5 +1,6 @@
 """Which of a repository's files is what: the config, the weights, the tokenizer, and those that only travel along."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -8,14 +9,18 @@ from math import prod
 from typing import Any
 
 from ..errors import Refused
+from ..families.family import Config
 from ..families.other_kinds import DECODERS_ONLY, refuse_other_kinds
-from ..files import read_json_object
+from ..files import read_json_object, read_text
 from ..wording import listed
 from .repository import Repository, TensorHeader
 
-_INDEX, _SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+_SAFETENSORS, _PICKLE = "model.safetensors", "pytorch_model.bin"
+_OTHER_PICKLES = ("*.pt", "*.pth", "*.ckpt")
+_TRAINING_STATE = ("optimizer", "scheduler", "scaler", "rng_state")
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "merges.txt", "*_tokens*.json", "chat_template.*", "tokenization_*.py")
+_ORIGINS = {"weightsmith.yaml": r"^model: (.+)$", "README.md": r"^base_model:[\s-]*[\"']?([\w.-]+/[\w.-]+)"}
 NOTES = ("generation_config.json", "LICENSE*", "NOTICE*", "USE_POLICY*")
 PROCESSORS = ("*processor_config.json",)
 
@@ -33,26 +38,34 @@ def tokenizer_files(repository: Repository) -> list[str]:
 
 
 def read_config(repository: Repository) -> dict[str, Any]:
-    name, original = repository.name, "Give the original, unquantized model instead."
+    name = repository.name
     if "config.json" not in repository.files:
         if "adapter_config.json" in repository.files:
-            raise Refused(f"{name} is an adapter, not a whole model.", "Merge it into its base model first.")
+            base = read_json_object(repository.fetch("adapter_config.json")).get("base_model_name_or_path")
+            fix = f"Merge it into {base or 'its base model'} (PEFT's merge_and_unload), and convert the result."
+            raise Refused(f"{name} is an adapter, such as LoRA, and not a whole model.", fix)
         if "model_index.json" in repository.files:
             raise Refused(f"{name} is a diffusion model.", DECODERS_ONLY)
         if matching(repository, ["*.gguf"]):
-            raise Refused(f"{name} holds GGUF files.", original)
+            raise Refused(f"{name} holds GGUF files, which are llama.cpp's.", _use_the_original(repository))
         raise Refused(f"{name} has no config.json.", "Give a model in the Hugging Face layout.")
     config = read_json_object(repository.fetch("config.json"))
     if "rank0.safetensors" in repository.files:
-        raise Refused(f"{name} holds TensorRT-LLM rank files.", "Give the model that they were made from.")
-    if (
-        config.get("quantization_config")
-        or config.get("quantization_bit")
-        or "hf_quant_config.json" in repository.files
-    ):
-        raise Refused(f"{name} is already quantized.", original)
+        raise Refused(f"{name} holds TensorRT-LLM rank files.", _use_the_original(repository))
+    text = Config(config).section("text_config")
+    marks = ("quantization_config", "quantization_bit", "compression_config")
+    if any(part.get(mark) for part in (config, text) for mark in marks) or "hf_quant_config.json" in repository.files:
+        raise Refused(f"{name} is already quantized.", _use_the_original(repository))
     refuse_other_kinds(name, config)
     return config
+
+
+def _use_the_original(repository: Repository) -> str:
+    """Our own outputs name their source, and model cards often do."""
+    for file, pattern in _ORIGINS.items():
+        if file in repository.files and (found := re.search(pattern, read_text(repository.fetch(file)), re.MULTILINE)):
+            return f"Give the original, unquantized model instead: {found[1]}."
+    return "Give the original, unquantized model instead."
 
 
 def read_tensor_headers(repository: Repository) -> dict[str, TensorHeader]:
@@ -69,17 +82,25 @@ def commonest_type(headers: Mapping[str, TensorHeader]) -> str | None:
 
 
 def _weight_files(repository: Repository) -> list[str]:
-    if _SINGLE_FILE in repository.files:
-        return [_SINGLE_FILE]
-    if _INDEX not in repository.files:
-        files = matching(repository, ["*.safetensors"])
-        if not files and matching(repository, ["pytorch_model*.bin", "*.pth"]):
-            fix = "Load it with transformers and save it again, which writes safetensors."
-            raise Refused(f"{repository.name} has its weights only as PyTorch pickles.", fix)
-        return files
-    weight_map = read_json_object(repository.fetch(_INDEX)).get("weight_map")
+    """Safetensors, where there are both kinds."""
+    for single, others in ((_SAFETENSORS, ("*.safetensors",)), (_PICKLE, _OTHER_PICKLES)):
+        if single in repository.files:
+            return [single]
+        if f"{single}.index.json" in repository.files:
+            return _indexed_files(repository, f"{single}.index.json")
+        files = [file for file in matching(repository, others) if not file.startswith(_TRAINING_STATE)]
+        if len(files) > 1 and single == _PICKLE:
+            cause = f"{repository.name} holds several checkpoints: {listed(files, 'and', most=3)}."
+            raise Refused(cause, "Keep one beside config.json, or give the model in the Hugging Face layout.")
+        if files:
+            return files
+    return []
+
+
+def _indexed_files(repository: Repository, index: str) -> list[str]:
+    weight_map = read_json_object(repository.fetch(index)).get("weight_map")
     if not isinstance(weight_map, dict):
-        raise Refused(f"{_INDEX} of {repository.name} has no weight_map.", "Get the file again.")
+        raise Refused(f"{index} of {repository.name} has no weight_map.", "Get the file again.")
     files = sorted(set(map(str, weight_map.values())))
     if absent := [file for file in files if file not in repository.files]:
         cause = f"{repository.name} lacks {listed(absent, 'and', most=3)}, which its index names."

@@ -1,17 +1,25 @@
 """A model on the Hugging Face Hub, pinned to one commit. Only the files that are asked for are downloaded."""
 
 import copy
+import io
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, RepoFile, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import HfApi, RepoFile, get_session, hf_hub_download, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
+from ..errors import Refused
 from .access import HubAccess, Unreachable, explained
-from .repository import Folder, Repository, TensorHeader, read_headers
+from .pickles import ENDINGS
+from .repository import Folder, Repository, TensorHeader, pickle_headers, read_headers
+
+_READ_AHEAD = 2**17
 
 
 class HubRepository:
@@ -53,11 +61,46 @@ class HubRepository:
     def headers(self, file: str) -> dict[str, TensorHeader]:
         if path := self.local_path(file):
             return read_headers(path)
+        if file.endswith(ENDINGS):
+            remote = _RemoteFile(self.files[file], partial(self._byte_range, file))
+            return pickle_headers(io.BufferedReader(remote, _READ_AHEAD), file, f"{file} of {self.name}")
         with explained(self.name, self.commit):
             tensors = self._api.parse_safetensors_file_metadata(
                 self.name, self._prefix + file, revision=self.commit
             ).tensors
         return {name: TensorHeader(file, tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors.items()}
+
+    def _byte_range(self, file: str, start: int, stop: int) -> bytes:
+        url = hf_hub_url(self.name, self._prefix + file, revision=self.commit)
+        headers = build_hf_headers(token=self._access.token) | {"Range": f"bytes={start}-{stop - 1}"}
+        with explained(self.name, self.commit), get_session().stream("GET", url, headers=headers) as reply:
+            if reply.is_error:
+                reply.read()
+                hf_raise_for_status(reply)
+            if reply.status_code != HTTPStatus.PARTIAL_CONTENT and stop - start < self.files[file]:
+                raise Refused(f"The Hub does not serve parts of {file}.", "Download the model, and give its folder.")
+            return reply.read()
+
+
+class _RemoteFile(io.RawIOBase):
+    def __init__(self, size: int, byte_range: Callable[[int, int], bytes]) -> None:
+        self._size, self._byte_range, self._position = size, byte_range, 0
+
+    def readable(self) -> bool:
+        return True
+
+    seekable = readable
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        stop = min(self._position + len(buffer), self._size)
+        content = self._byte_range(self._position, stop) if stop > self._position else b""
+        buffer[: len(content)] = content
+        self._position += len(content)
+        return len(content)
 
 
 def open_on_hub(name: str, revision: str | None, access: HubAccess) -> Repository:

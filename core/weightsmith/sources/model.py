@@ -66,7 +66,9 @@ class Model:
     @cached_property
     def stores_head(self) -> bool:
         """Whether the head is a tensor of its own. A config may say tied, and the files still hold both."""
-        return not self.architecture.tied or all(self._spelt(name) for name in self._tied_names)
+        stored = [self.headers[name] for name in map(self._spelt, self._tied_names) if name]
+        is_alias = len(stored) == 2 and stored[0].place is not None and stored[0].place == stored[1].place
+        return not self.architecture.tied or (len(stored) == 2 and not is_alias)
 
     @cached_property
     def _tied_names(self) -> tuple[str, str]:
@@ -140,6 +142,8 @@ def open_repository(name: str, revision: str | None, access: HubAccess) -> Repos
     path = absolute(name)
     if path.is_dir():
         return Folder(path)
+    if path.suffix.lower() == ".gguf" and path.exists():
+        raise Refused(f"{path} is a GGUF file, which is llama.cpp's.", "Give the original, unquantized model instead.")
     if path.exists():
         raise Refused(f"{path} is a file.", "Give the folder that holds config.json and the weights.")
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import IO, Protocol
 
 from safetensors import SafetensorError, safe_open
 
 from ..errors import Refused, first_line
 from ..files import unreadable
+from .pickles import ENDINGS, PickleIndex
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class TensorHeader:
     file: str
     dtype: str
     shape: tuple[int, ...]
+    place: object = None  # equal for two names of one tensor, which a pickle can hold
 
 
 class Repository(Protocol):
@@ -29,13 +31,24 @@ class Repository(Protocol):
     def fetch(self, file: str, on_bytes: Callable[[int], None] | None = None) -> Path: ...
 
     def headers(self, file: str) -> dict[str, TensorHeader]:
-        """The tensors of a safetensors file, without reading their data."""
+        """The tensors of a weight file, without reading their data."""
 
     def inside(self, folder: str) -> "Repository":
         """The files of a subfolder, under the same name; none, if there is no such folder."""
 
 
+def pickle_headers(stream: IO[bytes], file: str, description: str) -> dict[str, TensorHeader]:
+    tensors = PickleIndex(stream, description).tensors
+    return {name: TensorHeader(file, tensor.dtype, tensor.shape, (file, tensor)) for name, tensor in tensors.items()}
+
+
 def read_headers(path: Path) -> dict[str, TensorHeader]:
+    if path.suffix in ENDINGS:
+        try:
+            with path.open("rb") as stream:
+                return pickle_headers(stream, path.name, str(path))
+        except OSError as error:
+            raise unreadable(path, error) from error
     try:
         with safe_open(path, framework="numpy", backend="pread") as file:
             views = {name: file.get_slice(name) for name in file.offset_keys()}

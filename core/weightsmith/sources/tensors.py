@@ -1,5 +1,6 @@
 """Reads tensors one at a time. Nothing is memory-mapped, so what has been read and freed costs no memory."""
 
+import errno
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -9,12 +10,33 @@ from torch import Tensor
 
 from ..architecture import Block, Module
 from ..formats.rounding import BlockTensors
+from ..targets.codec import TORCH_DTYPES
 from .model import Model
+from .pickles import ENDINGS, PickleIndex
+
+
+class _PickleFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with path.open("rb") as stream:
+            self._index = PickleIndex(stream, str(path))
+
+    def get_tensor(self, name: str) -> Tensor:
+        tensor = self._index.tensors[name]
+        raw = torch.empty(tensor.span, dtype=torch.uint8)
+        with self._path.open("rb") as stream:
+            stream.seek(self._index.start(stream, tensor))
+            if stream.readinto(raw.numpy().data) != tensor.span:
+                raise OSError(errno.EIO, f"it ends within {name}", str(self._path))
+        return raw.view(TORCH_DTYPES[tensor.dtype]).as_strided(tensor.shape, tensor.strides).contiguous()
 
 
 class TensorFiles:
     def __init__(self, paths: Mapping[str, Path]) -> None:
-        self._files = {name: safe_open(path, framework="pt", backend="pread") for name, path in paths.items()}
+        self._files = {
+            name: _PickleFile(path) if path.suffix in ENDINGS else safe_open(path, framework="pt", backend="pread")
+            for name, path in paths.items()
+        }
 
     def read(self, file: str, name: str) -> Tensor:
         tensor: Tensor = self._files[file].get_tensor(name)

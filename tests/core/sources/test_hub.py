@@ -6,8 +6,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from support.command import weightsmith
+from support.families import build_case
 from support.hub import COMMIT
 from weightsmith import jobs, load_recipe
 
@@ -34,6 +37,20 @@ def test_the_plan_is_exact_without_weights_and_the_job_fetches_only_what_it_need
     downloaded = [event.done for event in jobs.find_job().follow() if getattr(event, "stage", "") == "download"]
     assert len(downloaded) > 2
     assert downloaded[-1] == planned["download_bytes"] > 0
+
+
+def test_pickles_in_a_subfolder_are_planned_from_a_few_ranges_of_their_bytes(hub, tmp_path, out):
+    hub.repositories[NAME] = folder = build_case("vila", tmp_path / "vila").folder
+    torch.save(load_file(folder / "llm/model.safetensors"), folder / "llm/pytorch_model.bin")
+    (folder / "llm/model.safetensors").unlink()
+    shutil.rmtree(folder / "mm_projector")
+    planned = json.loads(weightsmith("plan", NAME, *QUICKLY, "--json").stdout)
+    assert hub.downloads == ["config.json", "llm/config.json"]
+    assert not any("no weights" in warning for warning in planned["warnings"])
+
+    weightsmith("convert", NAME, "-o", out, *QUICKLY)
+    assert planned["files"] == {name: (out / name).stat().st_size for name in planned["files"]}
+    assert {"llm/model.safetensors", "vision_tower/model.safetensors"} <= planned["files"].keys()
 
 
 def test_offline_uses_a_warm_cache_and_explains_a_cold_one(served, tmp_path):

@@ -87,14 +87,24 @@ def test_a_config_that_cannot_work_is_named(changes, message, own_llama):
     [
         ("x.gguf", "GGUF"),
         ("model_index.json", "diffusion"),
-        ("adapter_config.json", "adapter"),
+        ("adapter_config.json", "adapter.*Merge it into owner/base"),
         ("notes.txt", "no config.json"),
     ],
 )
 def test_a_folder_of_something_else_is_recognised(file, message, tmp_path):
-    (tmp_path / file).touch()
+    (tmp_path / file).write_text('{"base_model_name_or_path": "owner/base"}')
     with pytest.raises(Refused, match=message):
         weightsmith.inspect(tmp_path)
+
+
+def test_a_quantized_model_is_refused_with_the_name_of_its_original(llama, tmp_path, out):
+    convert(llama, out, format="int8_wo")
+    with pytest.raises(Refused, match=f"already quantized.*instead: {llama}"):
+        weightsmith.inspect(out)
+    published = save_config(tmp_path / "published", {"text_config": {"quantization_config": {"bits": 4}}})
+    (published / "README.md").write_text("---\nlicense: mit\nbase_model:\n- owner/Base-7B\n---\n# A card")
+    with pytest.raises(Refused, match="instead: owner/Base-7B"):
+        weightsmith.inspect(published)
 
 
 def test_a_cut_off_file_is_refused_from_its_header(own_llama):
