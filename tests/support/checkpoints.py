@@ -9,7 +9,6 @@ from safetensors import safe_open
 from transformers import AutoModelForCausalLM
 
 import weightsmith
-from weightsmith.conversion.checkpoint import CheckpointReader
 from weightsmith.conversion.verification import Comparison
 from weightsmith.events import ignore
 from weightsmith.sources.tensors import SourceWeights
@@ -51,12 +50,6 @@ def weight_bytes(folder):
 
 def _replanned(folder):
     return weightsmith.plan(weightsmith.load_recipe(folder).changed(output=None))
-
-
-def read_back(folder):
-    planned = _replanned(folder)
-    reader = CheckpointReader(Path(folder), planned.layout)
-    return [reader.read(block, torch.device("cpu")) for block in planned.layout.blocks]
 
 
 @torch.no_grad()

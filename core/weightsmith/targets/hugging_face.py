@@ -106,10 +106,8 @@ class HuggingFaceLayout:
                 if block.kind != "carried" and len(module.shape) == 2 and module.path.endswith(".weight"):
                     linears.add_plain(request, block, module, parts)  # a reader may take it for one
             if name or module.role != "head" or request.stores_head:
-                fields = (
-                    _oriented(fields, transposed=module.transposed and not request.recipe.native)
-                    + (BIAS,) * module.bias
-                )
+                fields = _oriented(fields, transposed=module.transposed and not request.recipe.native)
+                fields += (BIAS,) * module.bias
                 for path, piece in parts.items():
                     before = entries[path].pieces if path in entries else ()
                     entries[path] = Entry(UNASSIGNED, path, (*before, piece), fields)
@@ -135,10 +133,15 @@ def head_path(request: Request) -> str:
 
 
 def carried_parts(architecture: Architecture) -> list[str]:
-    """A name for each part that is not the language model. Runtimes nest these differently, so it is one word."""
-    language_model = {*architecture.layers_path.split("."), "model"}
-    matrices = (module.path.split(".") for module in architecture.carried if len(module.shape) == 2)
-    return sorted({next(word for word in words if word not in language_model) for words in matrices})
+    """A pattern for each part that is not the language model. Runtimes nest these differently, so it is one word.
+
+    Where that word is also in a name within the layers, it is the module's whole path.
+    """
+    outer = {*architecture.layers_path.split("."), "model"}
+    inner = " ".join(module.path for module in architecture.layer_modules)
+    paths = (module.path.removesuffix(".weight") for module in architecture.carried if len(module.shape) == 2)
+    words = {path: next((word for word in path.split(".") if word not in outer), path) for path in paths}
+    return sorted({path if word in inner else word for path, word in words.items()})
 
 
 def _attention(request: Request, block: Block) -> Attention:

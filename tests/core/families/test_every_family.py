@@ -1,8 +1,10 @@
+from fnmatch import fnmatch
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from support.checkpoints import convert, distance, our_logits, plan
+from support.checkpoints import convert, distance, our_logits, plan, read_json
 from support.families import IN_TRANSFORMERS, NAMES, VOCABULARY, build_case, load_whole, whole_logits
 from support.models import random_tokens, save_tokens
 from weightsmith.families import FAMILIES
@@ -91,6 +93,10 @@ def test_the_vision_parts_and_processor_files_pass_through_unchanged(name, cases
     vision = [name for name in source if "vis" in name or "proj" in name.split(".")[0]]
     assert vision
     assert all(torch.equal(written[name], source[name]) and written[name].dtype == torch.float32 for name in vision)
+    excluded = read_json(tmp_path / "out/hf_quant_config.json")["quantization"]["exclude_modules"]
+    matrices = [name.removesuffix(".weight") for name, t in written.items() if name.endswith(".weight") and t.ndim == 2]
+    for path in matrices:
+        assert any(fnmatch(path, pattern) for pattern in excluded) == (f"{path}.weight_scale" not in written), path
     assert "preprocessor_config.json" in report.files
     assert report.parameters == load_whole(folder).num_parameters()
     if ranks := widest(cases[name], format="full_prec", target="trtllm-ranks"):
