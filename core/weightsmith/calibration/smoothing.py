@@ -9,13 +9,15 @@ from ..formats.rounding import dequantize, round_activations, round_weight, stat
 from ..formats.scheme import Element, Scheme
 from .statistics import InputStatistics
 
-_ALPHAS = (0.5, 0.6, 0.7, 0.8, 0.9)
+_ALPHAS = (0.6, 0.7, 0.8, 0.9, 0.95, 1.0)
 # Of a channel's root mean square. The first leaves the input as it is.
 _EXPONENTS: dict[Element, tuple[float, ...]] = {"int4": (0, 0.2, 0.35, 0.5, 0.7), "fp4": (0, 0.2, 0.35)}
 # FP4's small groups adapt to each token, so a slight gain on the samples is often a loss on other text.
 _FP4_ERROR_TO_BEAT = 0.7
-# A channel that was quiet on the samples may be loud on other text. This many median peaks are kept free above each.
-_HEADROOM = 1.5
+# A channel that was quiet on the samples may be loud on other text, the likelier the fewer they were. So some median
+# peaks are kept free above each: this many tokens divided by theirs, within these bounds.
+_HEADROOM_TOKENS, _LEAST_HEADROOM, _MOST_HEADROOM = 6000, 0.35, 1.5
+_INT8_ERROR_AFTER_FEEDBACK = 0.5  # the share of plain rounding's error that counts against the activations'
 _SAMPLED_ROWS = 512
 
 
@@ -44,7 +46,8 @@ def search_pre_scale(
 def _smoothquant_candidates(
     weights: list[Tensor], inputs: InputStatistics, alphas: tuple[float, ...]
 ) -> Iterator[Tensor]:
-    input_peaks = _floored(inputs.peak + _HEADROOM * inputs.peak.median())
+    headroom = min(max(_HEADROOM_TOKENS / inputs.tokens, _LEAST_HEADROOM), _MOST_HEADROOM)
+    input_peaks = _floored(inputs.peak + headroom * inputs.peak.median())
     weight_peaks = _floored(torch.stack([weight.abs().amax(0) for weight in weights]).amax(0).float())
     return (weight_peaks ** (1 - alpha) / input_peaks**alpha for alpha in alphas)
 
@@ -60,6 +63,8 @@ def _output_error(scheme: Scheme, rows: Tensor, inputs: InputStatistics, pre_sca
     error = weight_errors @ (inputs.energy * pre_scale.square())
     if scheme.inputs is None:
         return error
+    if scheme.weights.element == "int8":
+        error *= _INT8_ERROR_AFTER_FEEDBACK
     sample = inputs.sample * pre_scale
     scale = static_scale(scheme.inputs, (inputs.peak * pre_scale).amax()) if scheme.static_inputs else None
     input_errors = (round_activations(scheme.inputs, sample, scale) - sample).square_().mean(0)
