@@ -35,6 +35,7 @@ async def walk():
         await pilot.press("enter")
         for name, text in (("run", "layer 18 of"), ("report", "The checkpoint is ready")):
             await until(pilot, text, seconds=900)
+            await pilot.pause(0.2)  # for the row of keys
             save(pilot.app, name)
 
 

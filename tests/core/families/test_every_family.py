@@ -51,7 +51,8 @@ def test_every_target_gives_the_logits_and_a_calibrated_format_stays_near(name, 
         assert error(case, source, source) < case.tolerance
         assert error(case, written, source) < limit, (target, choices)
         assert report.files == {file: (out / file).stat().st_size for file in report.files}
-        assert settings["tp"] == 2 or (name, target) == ("kosmos-2", "trtllm-ranks")
+        has_odd_width = name == "jais" and target != "trtllm-ranks" and choices["format"] != "int4_awq"  # unpadded
+        assert settings["tp"] == (1 if has_odd_width or (name, target) == ("kosmos-2", "trtllm-ranks") else 2)
         if name in IN_TRANSFORMERS and number == 1:
             assert error(case, whole_logits(load_whole(out)), source) < case.tolerance
 
