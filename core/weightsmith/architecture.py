@@ -215,7 +215,6 @@ class RankForm:
     config: Mapping[str, Any]
     names: Mapping[Key, str] = field(default_factory=dict)  # where they are not the usual ones
     inner_key: str = "intermediate_size"
-    inner_factor: int = 1
     splits: bool = True
     pipelines: bool = True
     has_plain_layers: bool = True  # some formats swap in simpler attention and norms, which must compute the same

@@ -116,7 +116,7 @@ def _describe_first(config: Config) -> Architecture:
             "mlp_out": "mlp.c_proj",
             "final_norm": "transformer.ln_f",
         },
-        ranks=replace(model.ranks, config={**model.ranks.config, **terms}, inner_factor=2),
+        ranks=replace(model.ranks, config={**model.ranks.config, **terms}),
         inner_factor=2,
         notes=(f"Rank files and --native keep Qwen 1's context at {length} tokens, without its extension past that.",),
     )

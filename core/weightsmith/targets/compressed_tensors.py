@@ -19,9 +19,8 @@ from .hugging_face import (
     head_path,
     misfits,
 )
-from .layout import CACHE_PIECE, Dialect, Entry, Field, Layout, Request, Target
+from .layout import CACHE_PIECE, FP8_CODES, INT8_CODES, Dialect, Entry, Field, Layout, Request, Target
 
-_FP8_CODES = Field("weight", "weight", "F8_E4M3")
 _SCALE = Field("weight_scale", "scale")
 _INPUT_SCALE = Field("input_scale", "input_scale", "F32", "one")
 _TENSOR_SCALE = Field("weight_scale", "scale", "F32", "one")
@@ -43,17 +42,17 @@ def _dialect(name: FormatName, request: Request) -> Dialect:
 
     match name:
         case "fp8":
-            return Dialect("float-quantized", scheme, (_FP8_CODES, _TENSOR_SCALE, _INPUT_SCALE))
+            return Dialect("float-quantized", scheme, (FP8_CODES, _TENSOR_SCALE, _INPUT_SCALE))
         case "fp8_dynamic":
-            return Dialect("float-quantized", with_model_scales(scheme), (_FP8_CODES, _SCALE))
+            return Dialect("float-quantized", with_model_scales(scheme), (FP8_CODES, _SCALE))
         case "mxfp8":
-            return Dialect("mxfp8-quantized", scheme, (_FP8_CODES, replace(_SCALE, dtype="U8")))
+            return Dialect("mxfp8-quantized", scheme, (FP8_CODES, replace(_SCALE, dtype="U8")))
         case "nvfp4":
             return Dialect("nvfp4-pack-quantized", scheme, _FP4_FIELDS)
         case "int8_sq":
             scheme = with_model_scales(smoothquant_scheme(form or "per_channel_per_token"))
             scale = replace(_SCALE, form="one") if scheme.weights.per_tensor else _SCALE
-            fields = (Field("weight", "weight", "I8"), scale, *(_INPUT_SCALE,) * scheme.static_inputs)
+            fields = (INT8_CODES, scale, *(_INPUT_SCALE,) * scheme.static_inputs)
             return Dialect("int-quantized", scheme, fields)
         case "w4a8_awq":  # this layout's W4A8 scales each token as it is served
             scheme = replace(scheme, inputs=Numbers("fp8"), through_fp8=False)

@@ -59,6 +59,7 @@ class Field:
 
 
 WEIGHT, BIAS = Field("weight", "weight"), Field("bias", "bias")
+FP8_CODES, INT8_CODES = Field("weight", "weight", "F8_E4M3"), Field("weight", "weight", "I8")
 
 
 @dataclass(frozen=True)

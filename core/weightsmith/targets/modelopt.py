@@ -19,9 +19,8 @@ from .hugging_face import (
     misfits,
     stored_parts,
 )
-from .layout import CACHE_PIECE, Dialect, Entry, Field, Request, Target
+from .layout import CACHE_PIECE, FP8_CODES, INT8_CODES, Dialect, Entry, Field, Request, Target
 
-_FP8_CODES, _INT8_CODES = Field("weight", "weight", "F8_E4M3"), Field("weight", "weight", "I8")
 _INT4_CODES = Field("weight", "weight", "U8", "row_pairs")
 _SCALE = Field("weight_scale", "scale", "F32")
 _ROW_SCALE = replace(_SCALE, form="vector")
@@ -31,13 +30,13 @@ _PRE_SCALE = Field("pre_quant_scale", "pre_scale", form="vector")
 _FP4_FIELDS = (Field("weight", "weight", "U8", "fp4_pairs"), replace(_SCALE, dtype="F8_E4M3"))
 
 _STORAGE: dict[FormatName, tuple[str, tuple[Field, ...]]] = {
-    "fp8": ("FP8", (_FP8_CODES, replace(_SCALE, form="scalar"), _INPUT_SCALE)),
-    "fp8_dynamic": ("FP8_PER_CHANNEL_PER_TOKEN", (_FP8_CODES, _ROW_SCALE)),
-    "mxfp8": ("MXFP8", (_FP8_CODES, replace(_SCALE, dtype="U8"))),
+    "fp8": ("FP8", (FP8_CODES, replace(_SCALE, form="scalar"), _INPUT_SCALE)),
+    "fp8_dynamic": ("FP8_PER_CHANNEL_PER_TOKEN", (FP8_CODES, _ROW_SCALE)),
+    "mxfp8": ("MXFP8", (FP8_CODES, replace(_SCALE, dtype="U8"))),
     "nvfp4": ("NVFP4", (*_FP4_FIELDS, _GLOBAL_SCALE, _INPUT_SCALE)),
-    "int8_wo": ("W8A16", (_INT8_CODES, _ROW_SCALE)),
+    "int8_wo": ("W8A16", (INT8_CODES, _ROW_SCALE)),
     "int4_wo": ("W4A16_AWQ", (_INT4_CODES, _SCALE)),
-    "int8_sq": ("W8A8_SQ_PER_CHANNEL", (_INT8_CODES, _ROW_SCALE, _INPUT_SCALE)),
+    "int8_sq": ("W8A8_SQ_PER_CHANNEL", (INT8_CODES, _ROW_SCALE, _INPUT_SCALE)),
     "int4_awq": ("W4A16_AWQ", (_INT4_CODES, _SCALE)),
     "w4a8_awq": ("W4A8_AWQ", (_INT4_CODES, _SCALE, _GLOBAL_SCALE, _INPUT_SCALE)),
 }

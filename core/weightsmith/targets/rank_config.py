@@ -8,7 +8,12 @@ from .rank_dialects import FP8_ROW_CLAMP
 
 # A list of exclusions replaces the loader's own, so ours has to repeat them.
 _USUALLY_EXCLUDED = (
-    *("*lm_head", "*router", "*vocab_embedding", "*position_embedding", "*block_embedding", "*shared_expert_gate"),
+    "*lm_head",
+    "*router",
+    "*vocab_embedding",
+    "*position_embedding",
+    "*block_embedding",
+    "*shared_expert_gate",
 )
 
 
@@ -28,7 +33,7 @@ def rank_config(request: Request, dialect: Dialect | None) -> dict[str, Any]:
         "logits_dtype": recipe.logits_dtype or "float32",
         "vocab_size": architecture.vocabulary,
         "hidden_size": architecture.hidden,
-        form.inner_key: inner * form.inner_factor,
+        form.inner_key: inner * architecture.inner_factor,
         "num_hidden_layers": architecture.layers,
         "num_attention_heads": architecture.heads,
         "num_key_value_heads": architecture.kv_heads,

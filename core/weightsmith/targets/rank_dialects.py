@@ -5,7 +5,7 @@ from dataclasses import replace
 from ..formats.catalogue import FORMATS, smoothquant_scheme
 from ..formats.scheme import BITS, Element, Numbers, Scheme
 from ..recipe import FormatName, SmoothQuantForm
-from .layout import WEIGHT, Dialect, Field, Request
+from .layout import FP8_CODES, INT8_CODES, WEIGHT, Dialect, Field, Request
 
 FP8_ROW_CLAMP = 1200.0
 _PLUGIN_LABELS: dict[SmoothQuantForm, str] = {
@@ -14,7 +14,6 @@ _PLUGIN_LABELS: dict[SmoothQuantForm, str] = {
     "per_tensor_per_token": "W8A8_SQ_PER_TENSOR_PER_TOKEN_PLUGIN",
     "per_channel_per_token": "W8A8_SQ_PER_CHANNEL_PER_TOKEN_PLUGIN",
 }
-_FP8_CODES, _INT8_CODES = Field("weight", "weight", "F8_E4M3"), Field("weight", "weight", "I8")
 _SCALE = Field("weights_scaling_factor", "scale", "F32")
 _GLOBAL_SCALE = Field("weights_scaling_factor_2", "global_scale", "F32", "one")
 _INPUT_SCALE = Field("activation_scaling_factor", "input_scale", "F32", "one")
@@ -28,10 +27,10 @@ def rank_dialect(name: FormatName, request: Request) -> Dialect | None:
     awq_fields = (Field("weight", "weight", "I8", "row_pairs"), _SCALE)
     match name:
         case "fp8":
-            return Dialect("FP8", scheme, (_FP8_CODES, replace(_SCALE, form="one"), _INPUT_SCALE))
+            return Dialect("FP8", scheme, (FP8_CODES, replace(_SCALE, form="one"), _INPUT_SCALE))
         case "fp8_dynamic":
             numbers = Numbers("fp8", clamp=FP8_ROW_CLAMP, smallest_scale=1 / (448 * 512))
-            fields = (_FP8_CODES, Field("per_channel_scale", "scale", "F32", "vector"))
+            fields = (FP8_CODES, Field("per_channel_scale", "scale", "F32", "vector"))
             return Dialect("FP8_PER_CHANNEL_PER_TOKEN", Scheme(numbers, numbers), fields)
         case "nvfp4":
             scalars = (replace(field, form="scalar") for field in (_GLOBAL_SCALE, _INPUT_SCALE))
@@ -47,13 +46,13 @@ def rank_dialect(name: FormatName, request: Request) -> Dialect | None:
             return _plugin(recipe.smoothquant_form)
         case "int8_sq":
             vector = replace(_SCALE, form="vector")
-            return Dialect("W8A8_SQ_PER_CHANNEL", scheme, (_INT8_CODES, vector, _INPUT_SCALE), _PRE_SCALE)
+            return Dialect("W8A8_SQ_PER_CHANNEL", scheme, (INT8_CODES, vector, _INPUT_SCALE), _PRE_SCALE)
     return None
 
 
 def int8_embedding(request: Request) -> tuple[Scheme, tuple[Field, ...]]:
     scheme = Scheme(Numbers("int8", scale_type=request.dtype, like_trtllm=True))
-    return scheme, (_INT8_CODES, Field("per_token_scale", "scale", form="vector"))
+    return scheme, (INT8_CODES, Field("per_token_scale", "scale", form="vector"))
 
 
 def is_plugin(dialect: Dialect) -> bool:
@@ -71,7 +70,7 @@ def _weight_only(element: Element, request: Request) -> Dialect:
 
 def _plugin(form: SmoothQuantForm) -> Dialect:
     scheme = replace(smoothquant_scheme(form), shares_scale=False)
-    fields = [_INT8_CODES, Field("per_channel_scale", "scale", "F32", "cell" if scheme.weights.per_tensor else "row")]
+    fields = [INT8_CODES, Field("per_channel_scale", "scale", "F32", "cell" if scheme.weights.per_tensor else "row")]
     if scheme.static_inputs:
         fields.append(Field("act_scale", "input_scale", "F32", "cell"))
     smoother = Field("smoother", "pre_scale", "F32", "row", reciprocal=True)
