@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
 
 from .errors import Problem, Refused, nearest
 from .wording import listed
 
-RECIPE_VERSION = 1
+RECIPE_VERSION = 2
 
 FormatName = Literal[
     "full_prec", "fp8", "fp8_dynamic", "mxfp8", "nvfp4", "int8_wo", "int4_wo", "int8_sq", "int4_awq", "w4a8_awq"
@@ -26,6 +26,19 @@ VariantName = Literal["glm", "chatglm", "chatglm2", "chatglm3", "glm4", "v1_7b",
 WeightOrder = Literal["portable", "ampere", "hopper", "plain"]
 
 MAY_BE_NONE = ("kv_cache", "lm_head")  # left out, a quantized source's is kept
+
+
+class Defaults(NamedTuple):
+    """What the plan chooses where a recipe is silent. Each version has its own, so a stored recipe keeps its result."""
+
+    runtimes: tuple[RuntimeName, ...]  # the first of these that loads the model and format is taken
+    targets: Mapping[RuntimeName, TargetName]  # where this version prefers another than the runtime table does
+
+
+_DEFAULTS = {
+    1: Defaults(("trtllm", "vllm", "trtllm-engine"), {"vllm": "modelopt", "sglang": "modelopt"}),
+    2: Defaults(("vllm", "trtllm", "trtllm-engine"), {}),
+}
 
 
 def _one_of(names: Any) -> BeforeValidator:
@@ -63,8 +76,8 @@ def _byte_count(value: object) -> object:
 
 
 def _version(version: int) -> int:
-    if version != RECIPE_VERSION:
-        raise ValueError(f"This weightsmith reads version {RECIPE_VERSION}; upgrade it to read a newer recipe")
+    if version not in _DEFAULTS:
+        raise ValueError(f"This weightsmith reads versions 1 to {RECIPE_VERSION}; upgrade it to read a newer recipe")
     return version
 
 
@@ -160,6 +173,10 @@ class Recipe(_Settings):
             return cls.model_validate(values)
         except ValidationError as error:
             raise Refused.because(_explain(detail, places or {}) for detail in error.errors()) from None
+
+    @property
+    def defaults(self) -> Defaults:
+        return _DEFAULTS[self.version]
 
     @property
     def plain_format(self) -> FormatName:

@@ -53,7 +53,11 @@ class Fit:
     def targets(self) -> list[TargetName]:
         """The targets in which the runtime loads all that is asked for, the preferred first."""
         first, *others = (support.targets if support else () for support in self.needs.values())
-        return [name for name in first if all(name in other for other in others) and self.recipe.target in (None, name)]
+        found = [
+            name for name in first if all(name in other for other in others) and self.recipe.target in (None, name)
+        ]
+        preferred = self.recipe.defaults.targets.get(self.runtime.name)
+        return sorted(found, key=lambda name: name != preferred)
 
     @cached_property
     def obstacle(self) -> str | None:

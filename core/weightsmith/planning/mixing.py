@@ -14,7 +14,7 @@ from ..targets import TARGETS
 from ..targets.layout import Layout, Request, choice_name
 from ..wording import listed, size
 from .fit import Fit
-from .runtimes import DEFAULT_RUNTIMES, RUNTIMES
+from .runtimes import RUNTIMES, candidate_runtimes
 
 Ladder = tuple[FormatName, ...]  # from the fewest bits up
 _FLOAT_LADDER: Ladder = ("nvfp4", "fp8")
@@ -53,7 +53,7 @@ def best_mix(recipe: Recipe, model: Model) -> tuple[RuntimeName, TargetName, Lad
 def loadable_mixes(recipe: Recipe, model: Model) -> Iterator[tuple[RuntimeName, TargetName, Ladder]]:
     """The best first. Rank files name one format for the whole model, so they take none."""
     is_blackwell = (capability_of(recipe.gpu) or 0) >= _FIRST_BLACKWELL
-    names = [recipe.runtime] if recipe.runtime else RUNTIMES if recipe.target else DEFAULT_RUNTIMES
+    names = candidate_runtimes(recipe)
     for name in names:
         for ladder in dict.fromkeys((_FLOAT_LADDER,) * is_blackwell + _LADDERS):
             fits = [Fit(RUNTIMES[name], recipe.changed(format=rung), model) for rung in ladder]

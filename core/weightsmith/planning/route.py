@@ -11,7 +11,7 @@ from ..targets import TARGETS
 from ..wording import listed
 from .choices import flag
 from .fit import Fit
-from .runtimes import DEFAULT_RUNTIMES, RUNTIMES
+from .runtimes import RUNTIMES, candidate_runtimes
 
 
 @dataclass
@@ -31,13 +31,13 @@ def only_dtype(recipe: Recipe) -> DtypeName | None:
 def choose_route(recipe: Recipe, model: Model) -> Route:
     fits = {name: Fit(runtime, recipe, model) for name, runtime in RUNTIMES.items()}
     working = [name for name, fit in fits.items() if fit.obstacle is None]
-    allowed = [recipe.runtime] if recipe.runtime else list(RUNTIMES if recipe.target else DEFAULT_RUNTIMES)
+    allowed = candidate_runtimes(recipe)
     if chosen := next((name for name in allowed if name in working), None):
         fit = fits[chosen]
         route = Route(chosen, fit.targets[0], warnings=list(fit.cautions()))
         if not (recipe.runtime or recipe.target):
             route.notes.append(f"No runtime was named, so this is for {fit.runtime.title} (--runtime {chosen}).")
-            if model.family.native and not recipe.native and chosen != DEFAULT_RUNTIMES[0]:
+            if model.family.native and not recipe.native and chosen != allowed[0]:
                 route.notes.append(f"--native writes it as {model.family.native.title}, which more runtimes load.")
     elif recipe.target and not recipe.runtime:
         readers = [

@@ -11,7 +11,7 @@ from pydantic import Field, PositiveInt, model_validator, with_config
 
 from ..families.family import Family
 from ..hardware.tables import STRICT, table
-from ..recipe import CacheFormatName, DtypeName, FormatName, RuntimeName, TargetName
+from ..recipe import CacheFormatName, DtypeName, FormatName, Recipe, RuntimeName, TargetName
 
 GENERATIONS = {
     "Turing": (75,),
@@ -105,6 +105,13 @@ class _Runtimes(Mapping[RuntimeName, Runtime]):
 
 
 RUNTIMES: Mapping[RuntimeName, Runtime] = _Runtimes()
-DEFAULT_RUNTIMES: tuple[RuntimeName, ...] = ("trtllm", "vllm", "trtllm-engine")
 # The capabilities whose weight-only byte order is the same in every TensorRT-LLM release that was run.
 AMPERE_ORDER = range(75, 90)
+
+
+def candidate_runtimes(recipe: Recipe) -> list[RuntimeName]:
+    """The runtimes that a recipe may be for, in the order in which they are tried."""
+    if recipe.runtime:
+        return [recipe.runtime]
+    usual = recipe.defaults.runtimes
+    return list(dict.fromkeys([*usual, *RUNTIMES] if recipe.target else usual))
