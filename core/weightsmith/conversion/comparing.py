@@ -25,8 +25,9 @@ from .calibrator import Calibrator
 from .checkpoint import as_multiplied
 from .device import choose_device, fastest_products, room_for_states, working_on
 from .failures import explained_failures
-from .inputs import draw_samples, files_of_steps, verification_samples
+from .inputs import files_of_steps
 from .reading import check_block, padded
+from .sampling import draw_samples, verification_samples
 from .sides import Side, scores
 from .teamwork import own_device
 

@@ -28,10 +28,11 @@ from .device import choose_device, fastest_products, require_memory, room_for_st
 from .draft_inputs import base_blocks
 from .failures import explained_failures
 from .follower import Orders
-from .inputs import draw_samples, files_of_steps, fingerprint, verification_samples
+from .inputs import files_of_steps, fingerprint
 from .layer_loop import LayerLoop
 from .reporting import make_report, warnings_of, write_records, write_side_files
 from .rewriting import Rewriter
+from .sampling import draw_samples, verification_samples
 from .searching import choose_formats
 from .staging import Staging
 from .teamwork import led_team, own_device

@@ -21,7 +21,7 @@ from ..targets.layout import BlockLayout
 from .checkpoint import multiplied
 from .device import choose_device, peak_memory, working_on
 from .failures import explained_failures
-from .inputs import verification_samples
+from .sampling import verification_samples
 from .teamwork import own_device
 from .verification import Comparison, broken, is_broken
 

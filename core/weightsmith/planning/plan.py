@@ -6,8 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..calibration.data import DEFAULT_LENGTH, DEFAULT_SAMPLES, NO_TOKENIZER, Data, find_data
-from ..calibration.documents import Tokens
+from ..calibration.data import Data
 from ..calibration.given_scales import GivenScales
 from ..errors import Problem, Refused
 from ..events import Notice
@@ -20,6 +19,7 @@ from ..targets import TARGETS
 from ..targets.layout import Layout, Request
 from ..wording import listed, size
 from . import choices
+from .calibration_text import settle_calibration
 from .capacity import fitted_to_machine
 from .card import CARD_FILE, model_card
 from .mixing import Mix, best_mix
@@ -105,7 +105,7 @@ class Plan:
 def make_plan(recipe: Recipe, model: Model, *, overwrite: bool = False) -> Plan:
     plan = plan_files(recipe, model)
     if choices.needs_calibration(plan.recipe) and not keeps_numbers(recipe, model):
-        plan.problems += _settle_calibration(plan)
+        plan.problems += settle_calibration(plan)
     if not model.headers:
         plan.warnings.append("There are no weights here, so the plan assumes the tensors that config.json describes.")
     if recipe.verify and not (model.has_tokenizer or plan.rewrite):
@@ -255,26 +255,3 @@ def _padding_warnings(layout: Layout, model: Model) -> Iterator[str]:
     spans = {span for layer in layers for module in layer.modules for span in module.rows if span.kind == "inner"}
     for padded in (span.size for span in spans if span.size != inner):
         yield f"The intermediate size is padded with zeros from {inner} to {padded}, so that GPUs and groups divide it."
-
-
-def _settle_calibration(plan: Plan) -> Iterator[Problem]:
-    settings, positions = plan.recipe.calibration, plan.model.positions
-    if settings.length and settings.length > positions:
-        cause = f"Samples of {settings.length} tokens are longer than the model's {positions} positions."
-        yield Problem(cause, f"Use --calib-length {positions} or less.")
-    sizes = {
-        "samples": settings.samples or DEFAULT_SAMPLES,
-        "length": settings.length or min(DEFAULT_LENGTH, positions),
-    }
-    try:
-        plan.data = data = find_data(settings.model_copy(update=sizes))
-        first = next(data.plain_documents(), None) if data.kind in ("builtin", "file") else Tokens([])
-    except Refused as error:
-        yield from error.problems
-        return
-    plan.recipe = plan.recipe.model_copy(update={"calibration": data.settings})
-    plan.warnings += [f"--calib-{name} has no effect on {data.settings.data}." for name in data.unused_settings]
-    if first is None:
-        yield Problem(f"{data.settings.data} holds no text to use.", "Give data with at least a few sentences.")
-    elif not isinstance(first, Tokens) and not plan.model.has_tokenizer and plan.model.headers:
-        yield Problem(*NO_TOKENIZER)
