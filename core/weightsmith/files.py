@@ -6,6 +6,7 @@ import io
 import json
 import os
 import re
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -46,7 +47,11 @@ def absolute(path: str | Path) -> Path:
 
 def open_text(path: Path) -> IO[str]:
     """UTF-8, UTF-16 or UTF-32, with or without a byte order mark, and with any line ending."""
-    stream = path.open("rb")
+    return as_text(path.open("rb"))
+
+
+def as_text(stream: Any) -> IO[str]:
+    """The text of a buffered stream of bytes, decoded as `open_text` decodes a file."""
     return io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]))
 
 
@@ -147,6 +152,8 @@ def write_atomically(path: Path, content: bytes) -> None:
             stream.write(content)
             stream.flush()
             os.fsync(stream.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -161,3 +168,18 @@ def try_lock(path: Path, *, shared: bool = False) -> IO[bytes] | None:
         stream.close()
         return None
     return stream
+
+
+def state_folder() -> Path:
+    """The folder of this user's job records and of the index of local inputs."""
+    return absolute(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "weightsmith"
+
+
+def sync(*paths: Path) -> None:
+    """Wait until these files or folders are on the disk."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -124,7 +124,7 @@ def test_an_unavailable_runtime_says_why_and_another_offers_the_native_form(gpt2
 
 def test_ones_own_text_is_completed_checked_and_previewed(llama, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    (tmp_path / "my [é] chats.jsonl").write_text(json.dumps({"text": "[/red] Dear \x1b[2J diary"}) + "\n")
+    (tmp_path / "my [é] chats.jsonl").write_text((json.dumps({"text": "[/red] Dear \x1b[2J diary"}) + "\n") * 99)
 
     async def script(user):
         await user.chooses("Calibration")

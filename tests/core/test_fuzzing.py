@@ -17,7 +17,8 @@ from support.checkpoints import plan
 from support.families import ARCTIC, IN_TRANSFORMERS, QWEN1, REFINED_WEB
 from support.models import save_config
 from weightsmith import Recipe, Refused, load_recipe
-from weightsmith.calibration.documents import Chat, Text, Tokens, file_documents
+from weightsmith.calibration.data_files import DataFile, file_documents
+from weightsmith.calibration.documents import Chat, Text, Tokens
 from weightsmith.families import FAMILIES
 from weightsmith.families.family import Config
 from weightsmith.sources.repository import read_headers
@@ -30,6 +31,8 @@ DOCUMENTS = {
     "a.jsonl": b'{"text": "a\\u00e9"}\n{"messages": [{"role": "user", "content": [{"text": "b"}]}]}\n[1, 2]\n',
     "a.json": b'{"rows": [\n{"input_ids": [1, 2], "attention_mask": [1, 0]},\n"text"]}',
     "a.csv": b'Title\nid,text,input_ids\n1,"a ""b""\nc",\n2,,"[1, 2]"\n',
+    "b.jsonl": b'{"instruction": "a", "output": "b", "history": [["c", "d"]], "tools": "[{}]"}\n'
+    b'{"body": {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}]}}\n',
     "a.txt": "some\r\nwords".encode("utf-16"),
 }
 ODD_VALUES = [None, 0, -1, 3, 2**39, 0.5, float("nan"), True, "", "x", [], [None], [[]], {}, {"type": []}]
@@ -67,7 +70,7 @@ def test_a_recipe(scratch, content):
 @given(st.data())
 def test_calibration_data(scratch, name, data):
     with suppress(Refused):
-        documents = file_documents(written(scratch / name, data.draw(mutated(DOCUMENTS[name]))), None)
+        documents = file_documents(DataFile.at(written(scratch / name, data.draw(mutated(DOCUMENTS[name])))), None)
         assert all(isinstance(document, Text | Chat | Tokens) for document in documents)
 
 

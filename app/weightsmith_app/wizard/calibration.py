@@ -1,3 +1,5 @@
+"""The wizard's step that asks how much text to calibrate on, and which. It shows the start of that text."""
+
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice
@@ -22,9 +24,10 @@ from .widgets import Choice
 _AMOUNTS = {8: "Quick", DEFAULT_SAMPLES: "Standard", 80: "Thorough"}
 _WHY = "Calibration runs sample text through the model to see how large its numbers get. It is not training."
 _DATA = (
-    "Text like what the model will be asked serves best. Give a .txt, .jsonl, .json, .csv or .parquet file, a dataset "
-    "folder, a Hub dataset (owner/name, cnn_dailymail, pileval or wikitext), or builtin."
+    "Text like what the model will be asked serves best. Give a file, a folder of text or code, a dataset's folder, "
+    "a Hub dataset (owner/name, cnn_dailymail, pileval or wikitext), or builtin. A file may be compressed."
 )
+_COLUMN = "Name the column that holds the text. With no name, it is found by the usual ones, such as text or messages."
 _PREVIEW_DOCUMENTS, _PREVIEW_LETTERS = 3, 200
 
 
@@ -51,6 +54,14 @@ class CalibrationStep(Step):
         self._data, current = plan.data, plan.recipe.calibration.samples or DEFAULT_SAMPLES
         data = self.draft.recipe.calibration.data
         text = "the built-in mix of prose, code and chat" if data == BUILTIN else short_path(data)
+        needs_column = any("--calib-column" in problem.fix for problem in plan.problems)
+        column = self.draft.recipe.calibration.column or "found by its name"
+        column_choice = Choice(
+            (joined("The column of text ...  ", (f"now {column}", FAINT)),),
+            self._ask_column,
+            [*remarks(plan.problems), _COLUMN],
+            is_default=needs_column,
+        )
         amounts = sorted(({current: "Your number"} | _AMOUNTS).items())
         return [
             *(self._choice(plan, count, name, is_default=count == current and plan.ok) for count, name in amounts),
@@ -59,8 +70,9 @@ class CalibrationStep(Step):
                 (joined("Your own text ...  ", (f"now {text}", FAINT)),),
                 self._ask_data,
                 [*remarks(plan.problems), _DATA],
-                is_default=not plan.ok,
+                is_default=not (plan.ok or needs_column),
             ),
+            *[column_choice] * (data != BUILTIN),
         ]
 
     def _choice(self, plan: Plan, count: int, name: str, *, is_default: bool) -> Choice:
@@ -118,6 +130,12 @@ class CalibrationStep(Step):
         settings = self.draft.recipe.calibration
         self.ask("Samples", "How many samples.", settings.samples, partial(accept, "samples"), then=ask_length)
 
+    def _ask_column(self) -> None:
+        def accept(text: str) -> None:
+            self.draft.calibrate(column=text or None)
+
+        self.ask("The column of text", _COLUMN, self.draft.recipe.calibration.column, accept)
+
     def _ask_data(self) -> None:
         def accept(text: str) -> None:
             settings = self.draft.recipe.calibration
@@ -132,7 +150,7 @@ class CalibrationStep(Step):
 
 def _preview(data: Data, access: HubAccess) -> list[Text]:
     found: Iterator[documents.Document]
-    if data.kind in ("builtin", "file"):
+    if not data.is_dataset:
         found = data.plain_documents()
     else:
         from weightsmith.calibration.dataset_rows import dataset_documents, pinned

@@ -1,6 +1,5 @@
-"""What a recipe's `calibration.data` names: the built-in text, a file, a folder, or a dataset on the Hub."""
+"""Finds what a recipe's `calibration.data` names: the built-in text, a file, a folder, or a dataset on the Hub."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -8,18 +7,19 @@ from pathlib import Path
 from typing import Literal
 
 from ..errors import Refused, nearest
-from ..files import absolute, unreadable
+from ..files import absolute
 from ..recipe import Calibration
 from ..sources.search import is_path
 from ..wording import listed
-from .documents import Document, builtin_documents, file_documents
+from .data_files import TABLE_ENDINGS, DataFile, file_documents
+from .documents import Document, builtin_documents
+from .folders import Listing, list_archive, list_folder
 
 BUILTIN = "builtin"
 DEFAULT_SAMPLES, DEFAULT_LENGTH = 32, 512
+FEWEST_TOKENS = 128  # data that gives fewer is refused, unless fewer were asked for
 NO_TOKENIZER = ("The model has no tokenizer, and this text needs one.", "Give --tokenizer, or JSONL rows of input_ids.")
-_PLAIN_ENDINGS = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".md")
-_FILE_ENDINGS = (*_PLAIN_ENDINGS, ".parquet")
-_OF_A_DATASET = re.compile(r"^README\.md$|(?<![a-z])(train(ing)?|test(ing)?|eval|val(id(ation)?)?|dev)(?![a-z])")
+_FILE_ENDINGS = (*TABLE_ENDINGS, ".txt", ".md", ".zip", ".gz", ".bz2", ".xz", ".zst")
 _DATASETS = {
     "cnn_dailymail": {"data": "abisee/cnn_dailymail", "config": "3.0.0", "split": "train", "column": "article"},
     "pileval": {"data": "mit-han-lab/pile-val-backup", "split": "validation", "column": "text"},
@@ -29,32 +29,40 @@ _DATASETS = {
 
 @dataclass(frozen=True)
 class Data:
-    kind: Literal["builtin", "file", "local dataset", "hub dataset"]
+    kind: Literal["builtin", "file", "folder", "local dataset", "hub dataset"]
     settings: Calibration  # with a short name spelt out, and a path made absolute
+    listing: Listing | None = None  # of a file or a folder; an archive counts as a folder
+
+    @property
+    def is_dataset(self) -> bool:
+        """Whether it is read through the `datasets` library, which a plan does not import."""
+        return self.kind in ("local dataset", "hub dataset")
 
     @property
     def unused_settings(self) -> list[str]:
-        read = {"builtin": (), "file": ("column",), "local dataset": ("column", "config", "split")}
+        read = {
+            "builtin": (),
+            "file": ("column",),
+            "folder": ("column",),
+            "local dataset": ("column", "config", "split"),
+        }
         names = ("config", "split", "column", "revision")
         return [name for name in names if self.settings.asked(name) and name not in read.get(self.kind, names)]
 
     def plain_documents(self) -> Iterator[Document]:
-        """For the two kinds that need no library to read. A folder of plain files counts as a file."""
-        if self.kind == "builtin":
+        """The documents of the built-in text, a file or a folder, in their order."""
+        if self.listing is None:
             return builtin_documents("calibration")
-        path = absolute(self.settings.data)
-        files = _plain_files(path) if path.is_dir() else [Path(self.settings.data)]
-        return chain.from_iterable(file_documents(file, self.settings.column) for file in files)
+        return chain.from_iterable(file_documents(file, self.settings.column) for file in self.listing.files)
 
 
-def _plain_files(folder: Path) -> list[Path]:
-    """A folder's files, if it is just text and tables, and not laid out for the `datasets` library."""
-    try:
-        files = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
-    except OSError as error:
-        raise unreadable(folder, error) from error
-    are_plain = (f.is_file() and f.suffix.lower() in _PLAIN_ENDINGS and not _OF_A_DATASET.search(f.name) for f in files)
-    return files if all(are_plain) else []
+def too_little(name: str, tokens: int) -> Refused:
+    cause = f"{name} holds too little text, about {tokens} token(s)." if tokens else f"{name} holds no text to use."
+    return Refused(cause, f"Give at least {FEWEST_TOKENS} tokens, which is a long paragraph. Many pages are better.")
+
+
+def columns_note(name: str, columns: list[str]) -> str:
+    return f"The text of {name} is read from the column{'s' * (len(columns) > 1)} {listed(map(repr, columns), 'and')}."
 
 
 def find_data(settings: Calibration) -> Data:
@@ -63,14 +71,7 @@ def find_data(settings: Calibration) -> Data:
     if short_name in (BUILTIN, "built_in"):
         return Data("builtin", settings.model_copy(update={"data": BUILTIN}))
     if path.exists():
-        if path.is_dir():
-            is_plain = bool(_plain_files(path)) and not (settings.config or settings.split)
-        elif path.is_file():
-            path = absolute(Path(name).parent) / Path(name).name  # a link's own name tells its kind
-            is_plain = path.suffix.lower() != ".parquet"
-        else:
-            raise Refused(f"{name} is a pipe or a device, and the data is read twice.", "Save it to a file first.")
-        return Data("file" if is_plain else "local dataset", settings.model_copy(update={"data": str(path)}))
+        return _local_data(settings, path)
     if short_name in _DATASETS:
         known = {key: value for key, value in _DATASETS[short_name].items() if key == "data" or not settings.asked(key)}
         return Data("hub dataset", settings.model_copy(update=known))
@@ -81,3 +82,16 @@ def find_data(settings: Calibration) -> Data:
         choices = f"Give a file, a folder, a Hub dataset as owner/name, or {listed((BUILTIN, *_DATASETS))}."
         raise Refused(f"There is no calibration data '{name}'.", f"Did you mean {close}?" if close else choices)
     return Data("hub dataset", settings)
+
+
+def _local_data(settings: Calibration, path: Path) -> Data:
+    if path.is_dir():
+        listing = None if settings.config or settings.split else list_folder(path, settings.column)
+        return Data("folder" if listing else "local dataset", settings.model_copy(update={"data": str(path)}), listing)
+    if not path.is_file():
+        raise Refused(f"{settings.data} is a pipe or a device, and the data is read twice.", "Save it to a file first.")
+    path = absolute(Path(settings.data).parent) / Path(settings.data).name  # a link's own name tells its kind
+    settings = settings.model_copy(update={"data": str(path)})
+    if path.suffix.lower() == ".zip":
+        return Data("folder", settings, list_archive(path, settings.column))
+    return Data("file", settings, Listing((DataFile.at(path),)))

@@ -1,6 +1,5 @@
-"""Documents streamed through the `datasets` library: from the Hub, a dataset folder, or a Parquet file."""
+"""Streams documents through the `datasets` library, from the Hub or from a dataset's folder."""
 
-import glob
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -11,7 +10,11 @@ from ..errors import Refused, WeightsmithError, first_line
 from ..sources.access import HubAccess, explained, explained_download, retried
 from ..wording import listed
 from .data import Data
-from .documents import Document, row_document
+from .documents import Document
+from .folders import is_saved_dataset
+from .rows import documents_in, without_nulls
+
+_SHUFFLED_ROWS, _SHUFFLED_SHARDS = 100, 4  # how many of each are held at a time
 
 
 def pinned(data: Data, access: HubAccess) -> Data:
@@ -31,13 +34,24 @@ def pinned(data: Data, access: HubAccess) -> Data:
     return replace(data, settings=settings.model_copy(update={"revision": commit}))
 
 
-def dataset_documents(data: Data, access: HubAccess) -> Iterator[Document]:
+def dataset_documents(data: Data, access: HubAccess, *, shuffled: bool = False) -> Iterator[Document]:
+    """A dataset's documents. `shuffled` takes a streamed one's shards in a seeded order, and several at a time."""
     settings = data.settings
     try:
         with explained(settings.data, settings.revision):
-            for number, row in enumerate(_rows(data, access), start=1):
-                if document := row_document(row, settings.column, f"{settings.data}, row {number}"):
-                    yield document
+            split = _split(data, access)
+            if shuffled:
+                split = split.shuffle(
+                    settings.seed, buffer_size=_SHUFFLED_ROWS, max_buffer_input_shards=_SHUFFLED_SHARDS
+                )
+            rows = (
+                (
+                    f"{settings.data}, {'shuffled ' * shuffled}row {number}",
+                    {k: without_nulls(v) for k, v in row.items()},
+                )
+                for number, row in enumerate(split, start=1)
+            )
+            yield from documents_in(rows, settings.column, settings.data)
     except WeightsmithError:
         raise
     except Exception as error:  # the library passes on whatever its many readers raise
@@ -45,7 +59,7 @@ def dataset_documents(data: Data, access: HubAccess) -> Iterator[Document]:
         raise Refused(f"Cannot read the dataset {settings.data}: {first_line(error)}.", fix) from error
 
 
-def _rows(data: Data, access: HubAccess) -> Any:
+def _split(data: Data, access: HubAccess) -> Any:
     import datasets
 
     datasets.disable_progress_bars()
@@ -54,9 +68,7 @@ def _rows(data: Data, access: HubAccess) -> Any:
         splits = datasets.load_dataset(
             settings.data, settings.config, revision=settings.revision, token=access.token, streaming=True
         )
-    elif path.is_file():
-        splits = datasets.load_dataset("parquet", data_files=glob.escape(str(path)), streaming=True)
-    elif (path / "state.json").exists() or (path / "dataset_dict.json").exists():
+    elif is_saved_dataset(path):
         splits = datasets.load_from_disk(str(path))
     else:
         splits = datasets.load_dataset(str(path), settings.config, streaming=True)

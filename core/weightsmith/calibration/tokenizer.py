@@ -1,8 +1,8 @@
-"""Text to token ids. A tokenizer's own code runs only on request; otherwise its files are read directly."""
+"""Turns text into token ids. A tokenizer's own code runs only on request; otherwise its files are read directly."""
 
 import base64
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,9 @@ from ..running.skeleton import transformers_silenced
 from ..sources.containers.vocabularies import TokenizerFiles
 from ..sources.model import Model
 from .data import NO_TOKENIZER
+from .documents import Message
 
-Messages = list[dict[str, str]]
+_PIECE_LETTERS, _CONTEXT_LETTERS = 2**16, 128
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,27 @@ class Tokenizer:
     decode: Callable[[list[int]], str]  # skips the ids that the vocabulary lacks
     start: list[int]  # what the model expects before a text
     separator: int | None
-    render_chat: Callable[[Messages], str] | None = None
+    render_chat: Callable[[list[Message], dict[str, Any]], str] | None = None  # takes the template's other arguments
+
+    def encode_in_pieces(self, text: str) -> Iterator[list[int]]:
+        """The tokens of a text, a piece at a time, since a tokenizer needs hundreds of bytes for each character.
+
+        Each piece ends between two tokens and is encoded after some of the text before it, so the cuts change nothing.
+        """
+        start = 0
+        while start < len(text):
+            stop, context = self._cut_near(text, start + _PIECE_LETTERS), text[max(start - _CONTEXT_LETTERS, 0) : start]
+            known, ids = self.encode(context) if context else [], self.encode(context + text[start:stop])
+            yield ids[len(known) :] if ids[: len(known)] == known else self.encode(text[start:stop])
+            start = stop
+
+    def _cut_near(self, text: str, place: int) -> int:
+        """The first position from `place` on that no token spans."""
+        for cut in range(place, min(place + _CONTEXT_LETTERS, len(text))):
+            before = self.encode(text[cut - _CONTEXT_LETTERS : cut])
+            if self.encode(text[cut - _CONTEXT_LETTERS : cut + _CONTEXT_LETTERS])[: len(before)] == before:
+                return cut
+        return place + _CONTEXT_LETTERS
 
 
 def load_tokenizer(model: Model, *, trust_remote_code: bool) -> Tokenizer:
@@ -72,10 +93,11 @@ def _from_transformers(folder: Path, has_code: bool, trust_remote_code: bool) ->
         return list(loaded(text, add_special_tokens=False, verbose=False).input_ids)
 
     def decode(ids: list[int]) -> str:
-        return str(loaded.decode(_below(len(loaded), ids)))
+        return str(loaded.decode(_below(len(loaded), ids), clean_up_tokenization_spaces=False))
 
-    def render_chat(messages: Messages) -> str:
-        return str(loaded.apply_chat_template(messages, tokenize=False))
+    def render_chat(messages: list[Message], options: dict[str, Any]) -> str:
+        with transformers_silenced():  # the template is always the model's own, and never one that the data brings
+            return str(loaded.apply_chat_template(messages, **options | {"tokenize": False, "chat_template": None}))
 
     marked, plain = loaded("a").input_ids, encode("a")
     start = marked[: marked.index(plain[0])] if plain and plain[0] in marked else []

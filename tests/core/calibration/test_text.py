@@ -1,9 +1,16 @@
+import argparse
+import bz2
 import csv
 import gzip
+import inspect
 import io
 import json
+import lzma
+import tracemalloc
+import zipfile
 
 import datasets
+import pyarrow
 import pytest
 from tokenizers.processors import TemplateProcessing
 
@@ -23,6 +30,10 @@ def table(separator=",", header=("id", "text")):
     stream = io.StringIO()
     csv.writer(stream, delimiter=separator).writerows([header, *enumerate(TEXTS)])
     return stream.getvalue()
+
+
+def zstd_compress(content):
+    return pyarrow.compress(content, "zstd", asbytes=True)
 
 
 def documents(path, content=None, **settings):
@@ -60,8 +71,44 @@ def test_files_as_people_save_them_give_the_same_documents(name, content, tmp_pa
     assert documents(tmp_path / name, content) == list(map(Text, TEXTS))
 
 
-def test_plain_text_ignores_line_endings_and_blank_lines(tmp_path):
-    assert documents(tmp_path / "a.txt", "one \r\n\r\n  two\r\n".encode("utf-8-sig")) == [Text("one\n  two")]
+def test_plain_text_is_kept_as_it_is_but_for_its_line_endings(tmp_path):
+    assert documents(tmp_path / "a.txt", "one \r\n\r\n  two\r\n".encode("utf-8-sig")) == [Text("one \n\n  two")]
+    source = inspect.getsource(argparse) + "x" * 3_000_000 + "\n \n\n\tend"
+    first, *others = documents(tmp_path / "a.py", source)
+    assert "".join(piece.text for piece in (first, *others)) == source
+    assert (first.continues, {piece.continues for piece in others}) == (False, {True})
+
+
+@pytest.mark.parametrize(
+    ("ending", "compress"),
+    [("gz", gzip.compress), ("bz2", bz2.compress), ("XZ", lzma.compress), ("zst", zstd_compress), ("zip", None)],
+)
+@pytest.mark.parametrize(("name", "content"), [("a.jsonl", JSONL.encode()), ("a.csv", table(";").encode("utf-16"))])
+def test_compressed_files_are_read(name, content, ending, compress, tmp_path):
+    path = tmp_path / f"[1] {name}.{ending}"
+    if compress:
+        path.write_bytes(compress(content))
+    else:
+        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+            for member in (f"one/{name}", f"two/{name}", f"__MACOSX/{name}"):
+                archive.writestr(member, content)
+    assert documents(path) == list(map(Text, TEXTS)) * (1 if compress else 2)
+    with pytest.raises(Refused, match="damaged or cut short"):
+        documents(path, path.read_bytes()[:-9])
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_long_json_array_is_read_a_few_rows_at_a_time(indent, tmp_path):
+    texts = [f"Row {n} says \u00e9" + " more" * (n % 400) + "." for n in range(8000)] + ["long" * 100_000]
+    (path := tmp_path / "a.json").write_text(json.dumps([{"text": text} for text in texts], indent=indent))
+    tracemalloc.start()
+    read = documents_of(find_data(Calibration(data=str(path))), HubAccess())
+    assert all(document.text == text for document, text in zip(read, texts, strict=True))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < path.stat().st_size / 2
+    with pytest.raises(Refused, match="never ends"):
+        documents(path, path.read_text()[:-1])
 
 
 def test_a_folder_of_plain_files_is_read_as_each_of_them_is(tmp_path):
@@ -90,7 +137,7 @@ def test_half_an_emoji_does_not_stop_the_tokenizer(tmp_path):
     assert tiny_tokenizer().decode(tiny_tokenizer().encode(document.text)) == "So good \ufffd"
 
 
-def test_parquet_and_dataset_folders_are_read_through_datasets(tmp_path):
+def test_parquet_files_and_dataset_folders_are_read(tmp_path):
     rows = datasets.Dataset.from_dict({"id": [0, 1, 2], "body": TEXTS})
     rows.to_parquet(str(tmp_path / "a.parquet"))
     rows.to_parquet(str(tmp_path / "files/test.parquet"))
@@ -118,10 +165,11 @@ def test_parquet_and_dataset_folders_are_read_through_datasets(tmp_path):
         ("a.jsonl", '{"body": "x", "tags": ["a", "b"]}', "Name one of body or tags"),
         ("a.jsonl", '[\n{"text": "x"},\n{"text": }\n]', "line 3 is not valid JSON"),
         ("a.jsonl", "[" * 10**5, "nested too deeply"),
-        ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0), "is compressed. Unpack it"),
+        ("a.jsonl", gzip.compress(JSONL.encode(), mtime=0), "is compressed. Unpack it"),
+        ("a.bin", b"ELF\2\1\1\0\0\0", "is a binary file"),
         ("a.txt", "version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS pointer"),
         ("a.txt", b"caf\xe9 au lait", "Save it as UTF-8"),
-        ("a.parquet", b"not parquet", "Cannot read the dataset"),
+        ("a.parquet", b"not parquet", "not a readable Parquet file"),
     ],
     ids=lambda value: str(value)[:20],
 )

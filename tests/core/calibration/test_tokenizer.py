@@ -1,16 +1,18 @@
-"""Tokenizers that come with their publisher's code."""
+"""Loading and using tokenizers, including those that come with their publisher's code."""
 
 import base64
 import json
 
 import pytest
 import sentencepiece
+from transformers import AutoTokenizer
 
 import weightsmith
 from support.checkpoints import plan
 from support.containers import sentencepiece_model
 from support.models import save_config, tiny_tokenizer
-from weightsmith.calibration.tokenizer import load_tokenizer
+from weightsmith.calibration.documents import builtin_documents
+from weightsmith.calibration.tokenizer import Tokenizer, load_tokenizer
 
 CODE = """
 from pathlib import Path
@@ -82,3 +84,25 @@ def test_code_runs_only_on_request(remote, tmp_path):
     assert not (tmp_path / "ran").exists()
     assert load_tokenizer(model, trust_remote_code=True).encode("ab") == [97, 98]
     assert (tmp_path / "ran").exists()
+
+
+def test_decoding_neither_warns_nor_tidies_spaces_whatever_the_config_says(own_llama, monkeypatch):
+    """Granite's tokenizer_config.json has this setting."""
+    tiny_tokenizer(clean_up_tokenization_spaces=True).save_pretrained(own_llama)
+    tokenizer, said = load_tokenizer(plan(own_llama).model, trust_remote_code=False), []
+    monkeypatch.setattr("transformers.tokenization_utils_tokenizers.logger.warning_once", said.append)
+    assert (tokenizer.decode(tokenizer.encode("a , b .")), said) == ("a , b .", [])
+    AutoTokenizer.from_pretrained(own_llama).decode([5])
+    assert "clean_up_tokenization_spaces" in said[0]
+
+
+@pytest.mark.parametrize("kind", ["byte-level", "sentencepiece"])
+@pytest.mark.parametrize("space", [" ", ""])
+def test_a_long_text_gives_the_same_tokens_in_pieces_as_whole(kind, space, monkeypatch):
+    monkeypatch.setattr("weightsmith.calibration.tokenizer._PIECE_LETTERS", 1000)
+    pieces = sentencepiece.SentencePieceProcessor(model_proto=sentencepiece_model())
+    encode = pieces.encode if kind == "sentencepiece" else tiny_tokenizer().encode
+    text = "\n".join(document.text for document in builtin_documents("verification")).replace(" ", space)
+    found = list(Tokenizer(encode, str, [], None).encode_in_pieces(text))
+    assert len(found) > 10
+    assert [token for ids in found for token in ids] == encode(text)
