@@ -8,7 +8,10 @@ from weightsmith import Calibration, HubAccess, Recipe
 from weightsmith.files import absolute
 from weightsmith.recipe_file import RECIPE_FILE
 
-_NOT_OPTIONS = ("version", "model", "calibration", "verify", "made_with", "sha256", "layer_formats", "smaller_batches")
+_NOT_OPTIONS = (
+    *("version", "model", "calibration", "verify"),
+    *("made_with", "checksums", "sha256", "layer_formats", "smaller_batches"),
+)
 _CALIBRATION_FLAGS = {"data": "--calib", "seed": "--seed"}
 
 

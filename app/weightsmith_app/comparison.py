@@ -9,7 +9,7 @@ from rich.text import Text
 
 from weightsmith.wording import size
 
-from .drawing import ACCENT, FAINT, Words, joined, lines, plain, verdict
+from .drawing import ACCENT, BAD, FAINT, Words, joined, lines, plain, verdict
 
 if TYPE_CHECKING:
     from weightsmith.planning.measured import Measured
@@ -25,7 +25,8 @@ def cells_of(rows: Sequence["Measured"]) -> list[list[Words]]:
         [
             *(plain(letter, f"bold {ACCENT}"), row.format, size(row.weight_bytes)),
             *(size(row.memory_per_gpu), verdict(row.fit)),
-            *(f"{row.quality.kl:.4f}", f"{row.quality.perplexity:.2f}", f"{row.quality.top1:.1%}"),
+            plain(f"{row.quality.kl:.4f}", BAD if row.quality.warning else ""),
+            *(f"{row.quality.perplexity:.2f}", f"{row.quality.top1:.1%}"),
         ]
         for letter, row in zip(ascii_uppercase, rows, strict=False)
     ]

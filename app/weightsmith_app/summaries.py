@@ -68,6 +68,9 @@ def plan_rows(plan: "Plan") -> Rows:
         rows.append(("Calibration", f"{settings.data}, {settings.samples} x {settings.length} tokens{method}"))
     if plan.layout:
         rows.append(("Weights", f"{size(plan.model.size)} -> {'about ' * plan.is_estimate}{size(plan.weight_bytes)}"))
+        rows.append(("Quantized", f"{plan.quantized_share:.1%} of the weights"))
+    if plan.loads_in:
+        rows.append(("Loads in", plan.loads_in))
     if plan.model.download_size:
         rows.append(("Download", size(plan.model.download_size)))
     return rows
@@ -139,10 +142,13 @@ def report_rows(report: "Report") -> Rows:
         ("Format", f"{report.format} as {report.target}, TP {report.tp} x PP {report.pp}"),
         *([("Mix", mix_of(report.layer_formats))] if report.layer_formats else []),
         ("Weights", f"{size(report.source_bytes)} -> {size(report.weight_bytes)}"),
+        ("Quantized", f"{report.quantized_share:.1%} of the weights"),
         ("Quality", quality.verdict if quality else "not verified"),
         *(quality_rows(quality) if quality else ()),
         ("Time", f"{duration(report.seconds)} on {report.device}"),
         ("Peak memory", peak_memory(report)),
+        *([("Loads in", report.loads_in)] if report.loads_in else []),
+        *(("Warning", text) for text in report.warnings),
     ]
 
 

@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from .errors import Refused
 from .events import Listener, Progress, ignore
 from .files import absolute
 from .planning.capacity import torchrun_place
@@ -14,6 +16,7 @@ from .planning.output import default_output
 from .planning.pairing import what_to_verify
 from .planning.plan import Plan, make_plan, plan_files, require_workable
 from .planning.serving import serving_command
+from .planning.unfinished import version_of_unfinished_work
 from .recipe import Recipe
 from .report import Quality, Report
 from .sources.access import DEFAULT_ACCESS, HubAccess
@@ -104,8 +107,12 @@ def convert(
     overwrite: bool = False,
     access: HubAccess = DEFAULT_ACCESS,
     on_event: Listener = ignore,
+    save_recipe: str | Path | None = None,
 ) -> Report:
-    """Convert in this process. The same call again resumes. Raises `Refused` before the work, `Failed` during it."""
+    """Convert in this process. The same call again resumes. Raises `Refused` before the work, `Failed` during it.
+
+    `save_recipe` is a file for the recipe, with the paths and with all that the job pins.
+    """
     started = time.monotonic()
     if (place := torchrun_place()) and place[0]:
         from .conversion.follower import follow_torchrun
@@ -113,13 +120,22 @@ def convert(
         return follow_torchrun(recipe, access, *place)
     on_event(Progress("prepare", 0, 1, "reading the model's headers"))
     recipe = recipe.changed(output=str(output or recipe.output or default_output(recipe)))
-    planned = require_workable(plan(recipe, overwrite=overwrite, access=access))
-    for notice in planned.notices:
-        on_event(notice)
-    on_event(Progress("prepare", 0, 1, "loading libraries and text"))
-    from .conversion.engine import Job
+    model = open_model(recipe, access)
 
-    return Job(planned, access, on_event, started).carry_out(overwrite=overwrite)
+    def carry_out(recipe: Recipe, *, only_resumes: bool = False) -> Report:
+        planned = require_workable(make_plan(recipe, model, overwrite=overwrite))
+        for notice in planned.notices:
+            on_event(notice)
+        on_event(Progress("prepare", 0, 1, "loading libraries and text"))
+        from .conversion.engine import Job
+
+        return Job(planned, access, on_event, started, overwrite, only_resumes, save_recipe).carry_out()
+
+    # A job that stopped before an upgrade resumes with the defaults that it began under.
+    if (version := version_of_unfinished_work(absolute(str(recipe.output)))) and version < recipe.version:
+        with suppress(Refused):
+            return carry_out(recipe.changed(version=version), only_resumes=True)
+    return carry_out(recipe)
 
 
 @dataclass(frozen=True)
@@ -158,21 +174,28 @@ def verify(
     access: HubAccess = DEFAULT_ACCESS,
     on_event: Listener = ignore,
 ) -> Report:
-    """Measure a checkpoint against its source, changing nothing. Raises `Failed` if it is broken.
+    """Measure a checkpoint against its source. Raises `Failed` if it is broken. An output of ours keeps the result.
 
     `source` is needed unless the checkpoint is ours. A recipe can also name its revision, variant and tokenizer.
     """
     on_event(Progress("prepare", 0, 1, "loading libraries and text"))
-    if not isinstance(found := what_to_verify(folder, source, access), Recipe):
-        from .conversion.foreign import verify_pair
-
-        return verify_pair(found, absolute(text) if text else None, device, access, on_event)
-    folder = absolute(folder)
-    recipe, report = found.changed(device=device), Report.load(folder)
-    recipe = recipe.changed(scales=None)  # the files have those numbers now
-    planned = require_workable(plan_files(recipe, open_model(recipe, access)))
+    found, text_path = what_to_verify(folder, source, access), absolute(text) if text else None
     from .conversion.engine import verify_folder
+    from .conversion.foreign import is_recorded_source, verify_pair
+    from .conversion.remeasuring import record_quality
+    from .conversion.verification import broken, is_broken
 
-    quality = verify_folder(planned, folder, absolute(text) if text else None, access, on_event)
-    command = serving_command(planned.runtime, recipe, planned.model, str(folder))
-    return report.model_copy(update={"quality": quality, "output": str(folder), "command": command})
+    if isinstance(found, Recipe):
+        recipe = found.changed(device=device)
+        planned, path = require_workable(plan_files(recipe, open_model(recipe, access))), absolute(folder)
+        command = serving_command(planned.runtime, recipe, planned.model, str(path))
+        report = Report.load(path).model_copy(update={"model": recipe.model, "output": str(path), "command": command})
+        report, is_its_source = report.with_quality(verify_folder(planned, path, text_path, access, on_event)), True
+    else:
+        report, is_its_source = verify_pair(found, text_path, device, access, on_event), is_recorded_source(found)
+    assert report.quality
+    if is_its_source:
+        record_quality(absolute(folder), report.quality, on_event)
+    if is_broken(report.quality):
+        raise broken(report.quality, "Convert it again, or check that --source is the model that it was made from.")
+    return report

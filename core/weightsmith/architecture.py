@@ -69,7 +69,7 @@ class Module:
     # Its place in the class that runs it, where that differs from `path`; one for each span, if split there.
     runs_as: tuple[str, ...] = ()
     dimensions: tuple[int, ...] = ()  # of a "tensor"
-    kept_type: str | None = None  # a "tensor" that is not cast: its safetensors type
+    kept_type: str | None = None  # the safetensors type of a module that is not cast to the checkpoint's own
 
     @cached_property
     def key(self) -> Key:

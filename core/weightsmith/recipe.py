@@ -1,7 +1,7 @@
 """A recipe: every choice that a conversion needs, and nothing that is a secret or a fact about one machine's cache."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
@@ -25,6 +25,7 @@ SmoothQuantForm = Literal["modelopt", "per_tensor", "per_channel", "per_tensor_p
 VariantName = Literal["glm", "chatglm", "chatglm2", "chatglm3", "glm4", "v1_7b", "v1_13b", "v2_7b", "v2_13b"]
 WeightOrder = Literal["portable", "ampere", "hopper", "plain"]
 
+INPUTS = ("model", "tokenizer", "base_model", "medusa", "scales")  # the keys that may hold a path, besides the data
 MAY_BE_NONE = ("kv_cache", "lm_head")  # left out, a quantized source's is kept
 
 
@@ -164,6 +165,7 @@ class Recipe(_Settings):
     # Written by a run, so that the next one repeats it.
     layer_formats: dict[str, Annotated[FormatName, _one_of(FormatName)]] = {}  # what `auto` chose
     smaller_batches: dict[int, PositiveInt] = {}  # the batch size from each step on, where memory ran out
+    checksums: dict[str, str] = {}  # of the local inputs, by the key that names each
     made_with: dict[str, str] = {}  # package versions of the run that saved this recipe
 
     @classmethod
@@ -183,6 +185,15 @@ class Recipe(_Settings):
         """For code that `auto` never reaches, since the plan has put the lowest of its formats in its place."""
         assert self.format != "auto"
         return self.format
+
+    def with_inputs(self, rename: Callable[[str], str]) -> Self:
+        """The recipe with the name of every input, the calibration data too, passed through `rename`."""
+        names = {key: rename(name) for key in INPUTS if (name := getattr(self, key))}
+        if self.calibration.asked("data"):
+            return self.changed(
+                **names, calibration=self.calibration.model_dump() | {"data": rename(self.calibration.data)}
+            )
+        return self.changed(**names)
 
     def changed(self, **values: Any) -> Self:
         return self.of(self.model_dump(exclude_unset=True) | values)

@@ -10,13 +10,14 @@ import yaml
 from . import limits
 from .errors import Refused
 from .files import absolute, damaged, read_text, write_atomically
-from .recipe import MAY_BE_NONE, Recipe
+from .local_inputs import checksum_in, path_of
+from .recipe import INPUTS, MAY_BE_NONE, Recipe
+from .report import REPORT_FILE
 
 RECIPE_FILE = "weightsmith.yaml"
 _ALWAYS_WRITTEN = {"version", "model", "tp", "pp"}
 _DEEPEST = 2
 _SPELT_FREELY = ((), ("calibration",))  # any other mapping has the user's own words for keys
-INPUTS = ("model", "tokenizer", "base_model", "medusa", "scales")
 
 
 def recipe_to_yaml(recipe: Recipe) -> str:
@@ -32,7 +33,9 @@ def recipe_to_yaml(recipe: Recipe) -> str:
 
 
 def save_recipe(recipe: Recipe, path: str | Path) -> Path:
+    """Write a recipe file. An earlier recipe there is replaced; any other file is refused."""
     path = absolute(path)
+    _require_replaceable(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, recipe_to_yaml(recipe).encode())
@@ -41,11 +44,42 @@ def save_recipe(recipe: Recipe, path: str | Path) -> Path:
     return path
 
 
+def _require_replaceable(path: Path) -> None:
+    fix = "Give the recipe another file name."
+    if _is_in_an_output(path):
+        raise Refused(f"{path} is the record of a finished conversion.", fix)
+    if not path.exists() or (path.is_file() and not path.stat().st_size):
+        return
+    try:
+        # A training config may hold nothing but `model:`, which is also a recipe. Saved recipes say their version.
+        is_recipe = path.is_file() and _read(path).model_fields_set > {"model"}
+    except Refused:
+        is_recipe = False
+    if not is_recipe:
+        raise Refused(f"{path} exists and is not a recipe, so it is not overwritten.", fix)
+
+
+def _is_in_an_output(path: Path) -> bool:
+    return path.name == RECIPE_FILE and path.with_name(REPORT_FILE).is_file()
+
+
 def load_recipe(path: str | Path) -> Recipe:
-    """Read a recipe file, or the one in an output folder."""
+    """Read a recipe file, or the one in an output folder.
+
+    The `output` of that one is the folder, wherever it is now.
+    """
     path = absolute(path)
     if path.is_dir():
         path /= RECIPE_FILE
+    recipe = _read(path)
+    if aliased := {key: checksum for key in INPUTS if (checksum := checksum_in(getattr(recipe, key)))}:
+        recipe = recipe.changed(checksums=recipe.checksums | aliased)
+    if _is_in_an_output(path):
+        recipe = recipe.changed(output=str(path.parent))
+    return recipe.with_inputs(lambda name: _beside(path_of(name), path.parent))
+
+
+def _read(path: Path) -> Recipe:
     fix = "Write one 'key: value' a line, indented with spaces; put a value with : * or # in single quotes."
     try:
         root = yaml.compose(_respaced(read_text(path, limits.RECIPE_BYTES)), Loader=yaml.SafeLoader)
@@ -61,7 +95,7 @@ def load_recipe(path: str | Path) -> Recipe:
     if not isinstance(root, yaml.MappingNode):
         raise damaged(path, f"{path} is not a recipe.", "A recipe has 'key: value' lines, starting with 'model:'.")
     reader = _Reader(path)
-    return _anchored(Recipe.of(reader.plain(root, ()), reader.places), path.parent)
+    return Recipe.of(reader.plain(root, ()), reader.places)
 
 
 def _respaced(text: str) -> str:
@@ -101,14 +135,9 @@ class _Reader:
         return {key: value for key, value in values.items() if value is not None}
 
 
-def _anchored(recipe: Recipe, folder: Path) -> Recipe:
+def _beside(name: str, folder: Path) -> str:
     """An input named by a relative path is looked for beside the recipe first."""
-
-    def beside(name: str | None) -> str | None:
-        if name in (None, "builtin") or not os.path.exists(path := folder / str(name)):  # noqa: PTH110 (it never raises)
-            return name
-        # A file keeps its own name: those of a Hub cache are links to blobs, whose names say nothing.
-        return str(absolute(path) if path.is_dir() else absolute(path.parent) / path.name)
-
-    calibration = recipe.calibration.model_dump() | {"data": beside(recipe.calibration.data)}
-    return recipe.changed(**{key: beside(getattr(recipe, key)) for key in INPUTS}, calibration=calibration)
+    if not os.path.exists(path := folder / name):  # noqa: PTH110 (it never raises)
+        return name
+    # A file keeps its own name: those of a Hub cache are links to blobs, whose names say nothing.
+    return str(absolute(path) if path.is_dir() else absolute(path.parent) / path.name)

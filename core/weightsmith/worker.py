@@ -9,5 +9,5 @@ from .sources.access import HubAccess
 
 if __name__ == "__main__":
     options = json.loads(sys.argv[2])
-    asked = {key: options.pop(key) for key in ("overwrite", "formats")}
+    asked = {key: options.pop(key) for key in ("overwrite", "formats", "save_recipe")}
     sys.exit(work(Job(Path(sys.argv[1])), access=HubAccess(**options), **asked).exit_code)

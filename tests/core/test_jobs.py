@@ -6,7 +6,7 @@ import pytest
 from support.simulated import RecordedJob
 from weightsmith import HubAccess, Notice, Recipe, Refused, api, jobs, load_recipe
 from weightsmith.files import try_lock
-from weightsmith.planning.output import staging_folder
+from weightsmith.output_folder import staging_folder
 
 TOKEN = "a-private-hubs-secret"
 

@@ -66,7 +66,7 @@ class PretendGpu(TorchFunctionMode):
 
 
 @contextmanager
-def pretend_gpu(capability=(7, 5), free=2**36):
+def pretend_gpu(capability=(7, 5), free=2**36, is_integrated=False):
     """Jobs choose it as their device. Like a CPU, a card of this age multiplies in float32."""
     event = SimpleNamespace(synchronize=lambda: None)
     stream = SimpleNamespace(wait_stream=lambda other: None, record_event=lambda: event)
@@ -77,7 +77,7 @@ def pretend_gpu(capability=(7, 5), free=2**36):
         **dict.fromkeys(("get_per_process_memory_fraction", "set_per_process_memory_fraction"), 1.0),
         "get_device_name": "pretend",
         "get_device_capability": capability,
-        "get_device_properties": SimpleNamespace(total_memory=2**36),
+        "get_device_properties": SimpleNamespace(total_memory=2**36, is_integrated=is_integrated),
         "mem_get_info": (free, 2**36),
     }
     with (
@@ -86,7 +86,6 @@ def pretend_gpu(capability=(7, 5), free=2**36):
         mock.patch("weightsmith.conversion.comparing.choose_device", return_value=GPU),
         mock.patch("weightsmith.calibration.feedback._kernel", return_value=(round_one_by_one, None)),
         mock.patch.object(Tensor, "record_stream", lambda *_: None),
-        mock.patch("torch.set_float32_matmul_precision"),
         PretendGpu() as device,
     ):
         yield device

@@ -23,6 +23,8 @@ class Remote(Folder):
             shutil.copyfile(self.path / file, self.cache / "incomplete")
             (self.cache / "incomplete").rename(self.cache / file)
             self.fetched.append(file)
+            if on_bytes:
+                on_bytes(self.files[file])
             self.most_held = max(self.most_held, len(list(self.cache.iterdir())))
         return self.local_path(file)
 

@@ -11,6 +11,7 @@ from weightsmith import HubAccess, Notice, Recipe, Refused, jobs
 from weightsmith.errors import nearest
 from weightsmith.events import Ended
 from weightsmith.files import absolute
+from weightsmith.report import REPORT_FILE
 from weightsmith.wording import printable, size
 
 from ..command_line import equivalent_command
@@ -146,14 +147,13 @@ def _print_plan(asked: Recipe, planned: "Plan", access: HubAccess, *, as_json: b
 def convert(as_json: bool, overwrite: bool, detach: bool, save_recipe: str | None, **given: Any) -> int:
     """Convert a model. The same command again resumes."""
     access, recipe = options.take_access(given), options.recipe_from(given)
-    if save_recipe:
-        _save(_checked(recipe, access, overwrite=overwrite), save_recipe)
-    return start(recipe, access, overwrite=overwrite, detach=detach, as_json=as_json)
+    return start(recipe, access, overwrite=overwrite, detach=detach, as_json=as_json, save_recipe=save_recipe)
 
 
 @cli.command()
 @click.argument("recipe")
 @options.destination
+@options.moved_inputs
 @options.device
 @options.detach
 @options.hub
@@ -162,9 +162,16 @@ def run(
     recipe: str, output: str | None, device: str | None, as_json: bool, overwrite: bool, detach: bool, **given: Any
 ) -> int:
     """Convert as a recipe file says."""
-    saved = weightsmith.load_recipe(recipe)
-    changed = saved.changed(output=output or saved.output, device=device or saved.device)
-    return start(changed, options.take_access(given), overwrite=overwrite, detach=detach, as_json=as_json)
+    access, saved = options.take_access(given), weightsmith.load_recipe(recipe)
+    data, moved = given.pop("calib"), {key: path for key, path in given.items() if path}
+    if data:
+        moved["calibration"] = saved.calibration.model_dump() | {"data": data}
+    # An output's own recipe makes the files again in a new folder, unless the user asks to replace that output.
+    is_its_own = saved.output and absolute(saved.output) in (absolute(recipe), absolute(recipe).parent)
+    is_its_own = is_its_own and (absolute(str(saved.output)) / REPORT_FILE).exists()
+    output = output or (None if is_its_own and not overwrite else saved.output)
+    changed = saved.changed(output=output, device=device or saved.device, **moved)
+    return start(changed, access, overwrite=overwrite, detach=detach, as_json=as_json)
 
 
 @cli.command()
@@ -267,24 +274,30 @@ def _save(recipe: Recipe, path: str) -> None:
     print_notice(Notice(f"Saved the recipe as {weightsmith.save_recipe(recipe, path)}."))
 
 
-def _checked(recipe: Recipe, access: HubAccess, *, overwrite: bool) -> Recipe:
+def start(
+    recipe: Recipe, access: HubAccess, *, overwrite: bool, detach: bool, as_json: bool, save_recipe: str | None = None
+) -> int:
+    """Run a recipe as `convert` does, and give the exit code."""
     from weightsmith.planning.plan import require_workable
 
-    return require_workable(weightsmith.plan(recipe, overwrite=overwrite, access=access)).recipe
-
-
-def start(recipe: Recipe, access: HubAccess, *, overwrite: bool, detach: bool, as_json: bool) -> int:
-    """Run a recipe as `convert` does, and give the exit code."""
+    save_recipe = save_recipe and str(absolute(save_recipe))
+    if detach or save_recipe:
+        planned = require_workable(weightsmith.plan(recipe, overwrite=overwrite, access=access))
+    if save_recipe:
+        if absolute(save_recipe).is_relative_to(planned.output):
+            raise Refused(f"{save_recipe} is inside the output, which gets its own recipe.", "Save it somewhere else.")
+        _save(planned.recipe, save_recipe)
     if detach:
-        _checked(recipe, access, overwrite=overwrite)
-        job = jobs.start_detached(recipe, overwrite=overwrite, access=access)
+        for notice in planned.notices:
+            print_notice(notice)
+        job = jobs.start_detached(recipe, overwrite=overwrite, access=access, save_recipe=save_recipe)
         if as_json:
             print_json(job.as_json())
         else:
             print(f"Started job {job.id}. Follow it with: weightsmith attach {job.id}")
         return 0
     with progress_display() as show:
-        job, ended = jobs.run_here(recipe, overwrite=overwrite, access=access, on_event=show)
+        job, ended = jobs.run_here(recipe, overwrite=overwrite, access=access, on_event=show, save_recipe=save_recipe)
     if ended.state == "failed" and "--traceback" in sys.argv:
         print(printable(job.log_path.read_text(errors="replace")), file=sys.stderr)
     return print_ending(ended, as_json=as_json)

@@ -50,7 +50,20 @@ variant = _choice("--variant", names.VariantName, "Which GLM or Baichuan it is, 
 device = click.option("--device", metavar="NAME", help="cpu, cuda:0, or cuda:0,cuda:1. Default: the freest GPU.")
 destination = _together(
     click.option("-o", "--output", metavar="DIR", help="The output folder. Default: a new one under this folder."),
-    _switch("--overwrite", "Replace the output folder, once the new one is complete."),
+    _switch("--overwrite", "Replace an earlier output once the new one is complete, or discard unfinished work."),
+)
+moved_inputs = _together(
+    *(
+        click.option(f"--{name}", metavar="PATH", help=f"Where the recipe's {what} is on this machine.")
+        for name, what in {
+            "model": "model",
+            "calib": "calibration data",
+            "tokenizer": "tokenizer",
+            "base-model": "base model",
+            "medusa": "Medusa checkpoint",
+            "scales": "file of scales",
+        }.items()
+    )
 )
 detach = _switch("--detach", "Start the job in the background, and print its id.")
 recipe = _together(

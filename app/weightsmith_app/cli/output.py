@@ -67,6 +67,8 @@ def print_comparison(rows: Sequence["Measured"], *, as_json: bool = False) -> No
     table = table_rows([comparison.HEADING, *comparison.cells_of(rows)], comparison.RIGHT)
     legend = f"Lower is closer to the source, and left is smaller. {comparison.scored_on(rows)}"
     Console(highlight=False, soft_wrap=True).print(lines([*table, "", comparison.plot(rows, 50, 8), "", legend]))
+    for row in (row for row in rows if row.quality.warning):
+        print_text(f"Warning, {row.format}: {row.quality.warning}")
 
 
 def print_outcome(job: Job, ended: Ended, *, as_json: bool = False) -> int:

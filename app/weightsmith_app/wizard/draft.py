@@ -22,7 +22,7 @@ SOURCE_KEYS = (
 def _of_another_model() -> dict[str, Any]:
     return {
         key: weightsmith.Recipe.model_fields[key].default
-        for key in (*SOURCE_KEYS, "native", "draft_length", "scales", "layer_formats", "smaller_batches")
+        for key in (*SOURCE_KEYS, "native", "draft_length", "scales", "layer_formats", "smaller_batches", "checksums")
     }
 
 

@@ -32,7 +32,8 @@ class ReportScreen(Page):
 
     def context(self) -> str:
         report = self._report
-        return f"{PurePath(report.model).name}  ·  {report.format}  ·  in {short_path(report.output)}"
+        format = f"{report.format}, {report.quantized_share:.0%} quantized"
+        return f"{PurePath(report.model).name}  ·  {format}  ·  in {short_path(report.output)}"
 
     def keys(self) -> Keys:
         return [("enter", "Finish, and print this"), ("esc", "Jobs"), ("up/down", "Scroll")]
@@ -42,7 +43,8 @@ class ReportScreen(Page):
         with VerticalScroll(id="report"):
             if quality:
                 tone = "good" if quality.kl <= _GOOD_KL else "wary" if quality.kl <= _FAIR_KL else "bad"
-                yield TextPanel(quality.verdict, as_table(quality_rows(quality)), classes=tone)
+                advice = [("Warning", quality.warning)] if quality.warning else []
+                yield TextPanel(quality.verdict, as_table([*advice, *quality_rows(quality)]), classes=tone)
             else:
                 yield TextPanel(
                     "Not verified", "'weightsmith verify DIR' measures it against its source.", classes="wary"
@@ -56,7 +58,10 @@ class ReportScreen(Page):
             if report.layer_formats:
                 yield TextPanel("The mix that was measured to be best", plain(mix_of(report.layer_formats)))
             if report.command:
-                yield TextPanel(next_step(report).rstrip(":"), plain(report.command, ACCENT))
+                yield TextPanel(
+                    next_step(report).rstrip(":"),
+                    lines([plain(report.command, ACCENT), *filter(None, [report.loads_in])]),
+                )
             folder = "The folder has a model card (README.md), this report, and the recipe."
             yield TextPanel("Also", lines([*remarks(warnings=report.warnings), folder]))
 

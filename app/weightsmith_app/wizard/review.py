@@ -13,13 +13,15 @@ from textual.binding import Binding, BindingType
 
 from weightsmith import Plan, Problem, Recipe, Refused, hardware, save_recipe
 from weightsmith.files import absolute
+from weightsmith.output_folder import staging_folder
 from weightsmith.planning.advice import Adviser, Offer
 from weightsmith.planning.footprint import Load
 from weightsmith.planning.machine import Readiness, check_machine
-from weightsmith.planning.output import default_output, staging_folder
+from weightsmith.planning.output import default_output
 from weightsmith.planning.plan import make_plan, require_workable
 from weightsmith.planning.runtimes import RUNTIMES
 from weightsmith.recipe_file import recipe_to_yaml
+from weightsmith.report import REPORT_FILE
 from weightsmith.wording import size
 
 from ..command_line import equivalent_command
@@ -93,7 +95,7 @@ class ReviewStep(Step):
                 lines(table_rows([(c.name, verdict(c.verdict), check_text(c)) for c in readiness.checks]))
             )
         if staging_folder(plan.output).exists():
-            explanation.append("An unfinished output is there. The same recipe resumes it; another discards it.")
+            explanation.append("A stopped job left finished layers here. The same recipe resumes from them.")
         if any(" -o" in problem.fix for problem in problems):
             explanation.insert(0, joined(("Next: ", "bold"), "the Output row changes the folder, or replaces it."))
         cautions = list(Adviser(asked, plan.model).cautions() if plan.layout else ())
@@ -141,7 +143,8 @@ class ReviewStep(Step):
             layout = joined(f"{offer.layout}, {total} per GPU  ", verdict(offer.footprint.verdict))
         yield row("Layout", layout, LayoutStep, *memory)
         sizes = f", {size(model.size)} -> {'about ' * plan.is_estimate}{size(plan.weight_bytes)}" if plan.layout else ""
-        yield row("Format", offer.title + sizes, FormatStep)
+        share = f", {plan.quantized_share:.0%} quantized" if plan.layout else ""
+        yield row("Format", offer.title + sizes + share, FormatStep)
         if CalibrationStep.applies(self.draft):
             settings = recipe.calibration
             amount = f", {settings.samples} x {settings.length} tokens" if settings.length else ""
@@ -167,14 +170,17 @@ class ReviewStep(Step):
         def accept(text: str) -> None:
             usual = default_output(self.draft.recipe)
             chosen = absolute(text or usual)
-            taken.extend([chosen] if chosen.is_dir() and any(chosen.iterdir()) else [])
+            taken.extend([chosen] if (chosen / REPORT_FILE).exists() or staging_folder(chosen).exists() else [])
             self.draft.change(output=None if chosen == usual else text)  # the usual one follows the format
             self.draft.overwrite = False
 
         def check() -> None:
             self.reload()
             for chosen in taken:
-                text = f"{chosen} exists, and is not empty. It would be removed only once the new one is complete."
+                text = (
+                    f"{chosen} holds an earlier output or unfinished work. An output is replaced only once the new one "
+                    "is complete, and files that you added to it stay."
+                )
                 again = Choice(("Choose another folder",), partial(self._ask_output, chosen))
                 self.pick("Replace the folder?", text, [again, Choice(("Replace it",), overwrite)])
 

@@ -31,7 +31,8 @@ _LONGEST_NAME, _LOG_LINES = 28, 20
 
 def draft_of(job: jobs.Job, like: Draft) -> Draft:
     overwrite = bool(job.facts.get("overwrite")) and job.state != "done"
-    access = replace(like.access, cache_dir=job.facts.get("cache_dir") or like.access.cache_dir)
+    cache_dir, offline = (job.facts.get(key) or getattr(like.access, key) for key in ("cache_dir", "offline"))
+    access = replace(like.access, cache_dir=cache_dir, offline=offline)
     return Draft(weightsmith.load_recipe(job.recipe_path), access, overwrite=overwrite)
 
 
@@ -68,7 +69,8 @@ class StartScreen(Menu):
         hint = "Enter shows it." if job.formats else hint
         if ending and ending.report:
             with suppress(ValueError):  # it was not verified, or another version wrote the report
-                explanation.append(weightsmith.Quality.model_validate(ending.report.get("quality")).verdict)
+                quality = weightsmith.Quality.model_validate(ending.report.get("quality"))
+                explanation.append(plain(quality.warning, BAD) if quality.warning else quality.verdict)
         elif ending and state == "failed":
             explanation.append(plain(ending.message, BAD))
         cells = (

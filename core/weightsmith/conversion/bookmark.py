@@ -1,7 +1,6 @@
 """How far a job has safely come. The file is one line of JSON, and then the hidden states."""
 
 import json
-import os
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext, suppress
@@ -12,8 +11,10 @@ from typing import Self
 
 import torch
 
+from ..files import sync
 from ..recipe import FormatName
 from ..running.states import Room, States, read_at, write_at
+from .identity import Identity
 
 _REST_AFTER_STATES = 4  # times as long as saving them took, so that a slow disk is not kept busy with bookmarks
 
@@ -43,19 +44,10 @@ class Bookmark:
     findings: Findings = field(default_factory=Findings)
 
 
-def sync(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
 class BookmarkFile:
-    def __init__(self, path: Path, folder: Path, fingerprint: str) -> None:
+    def __init__(self, path: Path, folder: Path, identity: Identity) -> None:
         """It vouches for the weight files in `folder`."""
-        self.path, self._folder, self._fingerprint = path, folder, fingerprint
+        self.path, self._folder, self._identity = path, folder, identity
 
     def load(self, room: Room) -> Bookmark | None:
         """None if there is none of this job's, or if it or the files have been damaged since."""
@@ -66,7 +58,7 @@ class BookmarkFile:
             is_whole = self.path.stat().st_size == start + count * each and facts["files"] == self._file_sizes(
                 facts["files"]
             )
-            if facts["fingerprint"] == self._fingerprint and is_whole:
+            if self._identity.matches(facts["fingerprint"]) and is_whole:
                 found = facts["findings"]
                 found["smaller_batches"] = {int(step): size for step, size in found["smaller_batches"].items()}
                 windows = (
@@ -80,7 +72,8 @@ class BookmarkFile:
         names = [str(path.relative_to(self._folder)) for path in self._folder.rglob("*.safetensors")]
         sync(*(self._folder / name for name in names), self._folder)
         started, draft, states = time.monotonic(), self.path.with_suffix(".draft"), bookmark.states
-        facts = {"fingerprint": self._fingerprint, "step": bookmark.step, "findings": asdict(bookmark.findings)}
+        facts: dict[str, object] = {"fingerprint": self._identity.fingerprint, "settings": self._identity.settings}
+        facts |= {"version": self._identity.version, "step": bookmark.step, "findings": asdict(bookmark.findings)}
         facts |= {"shape": states.shape if states else [0], "files": self._file_sizes(names)}
         offset = draft.write_bytes(json.dumps(facts).encode() + b"\n")
         with draft.open("r+b") as stream:

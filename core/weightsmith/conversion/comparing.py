@@ -21,9 +21,10 @@ from ..sources.downloads import Downloads
 from ..sources.tensors import SourceWeights
 from ..targets.codec import encode
 from ..targets.layout import BlockLayout
+from .arithmetic import fastest_products
 from .calibrator import Calibrator
 from .checkpoint import as_multiplied
-from .device import choose_device, fastest_products, room_for_states, working_on
+from .device import choose_device, room_for_states, working_on
 from .failures import explained_failures
 from .inputs import files_of_steps
 from .reading import check_block, padded

@@ -16,19 +16,23 @@ from ..errors import Failed, Refused
 from ..events import Event, Listener, Notice, Progress
 from ..planning.capacity import uses_library
 from ..planning.plan import Plan, plan_files, require_workable
+from ..recipe_file import save_recipe
 from ..report import Continuation, Quality, Report
 from ..running.runner import Runner
 from ..sources.access import HubAccess
 from ..sources.downloads import Downloads
 from ..sources.tensors import SourceWeights
+from .arithmetic import fastest_products
 from .bookmark import Bookmark, Findings
 from .calibrator import Calibrator
+from .checksums import checked_inputs, input_checksums
 from .continuation import continuation
-from .device import choose_device, fastest_products, require_memory, room_for_states, working_on
+from .device import choose_device, require_memory, room_for_states, working_on
 from .draft_inputs import base_blocks
 from .failures import explained_failures
 from .follower import Orders
-from .inputs import files_of_steps, fingerprint
+from .identity import Identity
+from .inputs import files_of_steps
 from .layer_loop import LayerLoop
 from .reporting import make_report, warnings_of, write_records, write_side_files
 from .rewriting import Rewriter
@@ -47,32 +51,45 @@ class Job:
     access: HubAccess
     listen: Listener
     started: float
+    overwrite: bool = False
+    only_resumes: bool = False  # it is refused where the unfinished work is not its own, even with `overwrite`
+    recipe_file: str | Path | None = None  # where to save the recipe, each time that the job has pinned more of it
     _telling: threading.Lock = field(default_factory=threading.Lock)
 
-    def carry_out(self, *, overwrite: bool) -> Report:
+    def carry_out(self) -> Report:
         plan = self.plan
         device = choose_device(own_device(plan.recipe.device), self._tell)
         with torch.no_grad(), explained_failures(), working_on(device, plan.recipe.max_memory):
             require_memory(plan, device)
             samples, held_out = draw_samples(plan, self.access, self._tell)
+            checksums = checked_inputs(plan.recipe, plan.model, self._tell)
+            plan.recipe = plan.recipe.model_copy(update={"checksums": checksums})
             self._check_what_runs(device, runs=bool(samples or held_out))
-            side_files = {name: file.fetch() for name, file in plan.side_files.items()}
-            identity = fingerprint(plan, device)
+            for file in plan.side_files.values():
+                file.fetch()
+            self._save_recipe()
             with (
-                Staging(plan.output, identity, overwrite=overwrite) as staging,
+                Staging(plan.output, Identity.of(plan, device), overwrite=self.overwrite) as staging,
                 led_team(plan.recipe.device, device, self.access) as team,
             ):
-                if staging.was_finished():
+                if staging.was_finished(plan.files):
                     team.leaders(None)
-                    report = Report.load(plan.output)
+                    private = {"model": plan.recipe.model, "output": str(plan.output), "command": plan.command}
+                    report = Report.load(plan.output).model_copy(update=private)
                 else:
                     findings = self._convert(staging, device, team, samples)
-                    if fingerprint(plan, device) != identity:
+                    if input_checksums(plan.recipe, plan.model) != checksums:
+                        staging.bookmark.path.unlink(missing_ok=True)  # the layers are of two models
                         raise Failed("The source's files changed while they were read.", "Run the same command again.")
-                    write_side_files(self.plan, side_files, staging.folder)
+                    self._save_recipe()
+                    write_side_files(self.plan, staging.folder)
                     report = self._finish(staging, device, findings, samples, held_out)
                 team.leaders(report.model_dump())
         return report
+
+    def _save_recipe(self) -> None:
+        if self.recipe_file:
+            save_recipe(self.plan.recipe, self.recipe_file)
 
     def _tell(self, event: Event) -> None:
         with self._telling:  # downloads report from a thread of their own
@@ -93,7 +110,8 @@ class Job:
 
     def _convert(self, staging: Staging, device: torch.device, team: Team, samples: Samples | None) -> Findings:
         room = room_for_states(device, staging.root)
-        start, tokens = staging.resume(room, self._tell), torch.tensor(samples.windows) if samples else None
+        start = staging.resume(room, self._tell, may_discard=self.overwrite and not self.only_resumes)
+        tokens = torch.tensor(samples.windows) if samples else None
         if tokens is not None and len(tokens) < team.size:
             raise Refused(f"{len(tokens)} samples cannot be shared among {team.size} devices.", "Give more of them.")
         start = self._with_first_batch_size(start)
@@ -105,6 +123,9 @@ class Job:
                     staging.bookmark.save(start := Bookmark(findings=replace(start.findings, layer_formats=chosen)))
                 self._settle(layer_formats=start.findings.layer_formats)
             plan, calibrator = self.plan, None
+            if start.step and plan.layout and not staging.holds(plan.layout):
+                self._tell(Notice("Starting afresh: the unfinished files hold other tensors than this job writes."))
+                start = replace(start, step=0, states=None)
             if tokens is not None:
                 calibrator = Calibrator(plan, tokens, device, room, self._tell, team)
                 calibrator.states, start = start.states, replace(start, states=None)
@@ -153,7 +174,7 @@ class Job:
         write_records(plan, report, staging.folder)
         if quality and is_broken(quality):
             raise broken(quality, f"The files are in {staging.set_aside()}. Try a format with more bits.")
-        staging.publish()
+        staging.publish(plan.files)
         return report
 
 
@@ -184,9 +205,8 @@ def measure(
 def verify_folder(plan: Plan, folder: Path, text: Path | None, access: HubAccess, listen: Listener) -> Quality:
     device = choose_device(own_device(plan.recipe.device), listen)
     with torch.no_grad(), explained_failures(), working_on(device, plan.recipe.max_memory):
+        checked_inputs(plan.recipe, plan.model, listen)
         samples = verification_samples(Packer(plan.model, access), plan.model, text, access)
         listen(Progress("prepare", 1, 1))
         quality, _ = measure(plan, folder, samples, str(text or "builtin"), device, access, listen)
-    if is_broken(quality):
-        raise broken(quality, "Convert it again.")
     return quality

@@ -18,9 +18,10 @@ from ..recipe import Recipe
 from ..report import Report
 from ..sources.access import HubAccess
 from ..sources.opening import open_model
+from .arithmetic import fastest_products
 from .bookmark import Bookmark
 from .calibrator import Calibrator
-from .device import choose_device, fastest_products, room_for_states, working_on
+from .device import choose_device, room_for_states, working_on
 from .failures import explained_failures
 from .layer_loop import LayerLoop
 from .teamwork import joined, own_device

@@ -11,6 +11,7 @@ from ..events import Listener, Progress
 from ..formats.rounding import BlockTensors
 from ..formats.scheme import Numbers
 from ..planning.pairing import Pair
+from ..recipe import Recipe
 from ..report import Quality, Report
 from ..sources.access import HubAccess
 from ..sources.downloads import Downloads
@@ -19,11 +20,12 @@ from ..sources.quantized.reading import open_reader
 from ..sources.tensors import SourceWeights
 from ..targets.layout import BlockLayout
 from .checkpoint import multiplied
+from .checksums import input_checksums
 from .device import choose_device, peak_memory, working_on
 from .failures import explained_failures
 from .sampling import verification_samples
 from .teamwork import own_device
-from .verification import Comparison, broken, is_broken
+from .verification import Comparison
 
 
 class ForeignReader:
@@ -37,6 +39,16 @@ class ForeignReader:
         return tensors
 
 
+def is_recorded_source(pair: Pair) -> bool:
+    """Whether the checkpoint is a local output of ours, and the pair's source is the one that its recipe names."""
+    if pair.earlier is None or pair.written.repository.commit:
+        return False
+    first, repository = pair.earlier.first_recipe, pair.source.repository
+    if checksum := first.checksums.get("model"):
+        return checksum == input_checksums(Recipe(model=repository.name), pair.source).get("model")
+    return (first.model, first.revision) == (repository.name, repository.commit)
+
+
 def verify_pair(pair: Pair, text: Path | None, device_name: str | None, access: HubAccess, listen: Listener) -> Report:
     started, source, device = time.monotonic(), pair.source, choose_device(own_device(device_name), listen)
     with torch.no_grad(), explained_failures(), working_on(device, None):
@@ -48,12 +60,10 @@ def verify_pair(pair: Pair, text: Path | None, device_name: str | None, access: 
             weights, written = SourceWeights(source, downloads), pair.written.architecture
             comparison = Comparison(source, weights, pair.layout, ForeignReader(pair), written, device)
             quality = comparison.quality(samples, str(text or "builtin"), listen)
-    if is_broken(quality):
-        raise broken(quality, "Check that --source is the model that it was made from.")
     names = {"model": source.repository.name, "revision": source.repository.commit}
     report = pair.earlier.report if pair.earlier else _report(pair, quality, device, time.monotonic() - started)
-    return report.model_copy(
-        update=names | {"output": pair.written.repository.name, "quality": quality, "command": None}
+    return report.model_copy(update=names | {"output": pair.written.repository.name, "command": None}).with_quality(
+        quality
     )
 
 

@@ -6,38 +6,57 @@ from pathlib import Path
 import torch
 
 from ..events import Notice
-from ..files import as_plain_utf8, json_bytes, write_atomically
-from ..planning.card import CARD_FILE, model_card
+from ..files import json_bytes, write_atomically
+from ..local_inputs import remember
+from ..output_folder import digest_of
+from ..planning.card import CARD_FILE, with_quality
 from ..planning.plan import Plan
+from ..planning.privacy import PrivateNote, aliases, public_recipe, public_text, without_origins
+from ..planning.serving import serving_command
 from ..recipe_file import RECIPE_FILE, recipe_to_yaml
 from ..report import Quality, Report
 from ..running.adapters import FEWEST_EXPERT_TOKENS
 from .bookmark import Findings
 from .device import peak_memory
+from .tied_head import tie_if_equal
 
 _KL_WORTH_A_WARNING = 0.02
 
 
-def write_side_files(plan: Plan, side_files: dict[str, Path], folder: Path) -> None:
+def write_side_files(plan: Plan, folder: Path) -> None:
     assert plan.layout
     for name, content in plan.layout.documents.items():
         (folder / name).write_bytes(json_bytes(content))
-    for name, origin in side_files.items():
+    tie_if_equal(plan, folder)
+    for name, file in plan.side_files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        if (recoded := as_plain_utf8(origin)) is None:
-            shutil.copyfile(origin, folder / name)
+        if (rewritten := file.rewritten()) is None:
+            shutil.copyfile(file.fetch(), folder / name)
         else:
-            (folder / name).write_bytes(recoded)
+            (folder / name).write_bytes(rewritten)
 
 
 def write_records(plan: Plan, report: Report, folder: Path) -> None:
-    (folder / CARD_FILE).write_bytes(model_card(plan.recipe, plan.model, report.quality))
-    write_atomically(folder / RECIPE_FILE, recipe_to_yaml(plan.recipe).encode())
-    report.save(folder)
+    """Write the card, the recipe and the report. Unlike the caller's `report`, they hold no local path."""
+    recipe = public_recipe(plan.recipe)
+    for path, alias in aliases(plan.recipe).items():
+        remember(alias, path)
+    (folder / CARD_FILE).write_bytes(with_quality(plan.card(), report.quality))
+    write_atomically(folder / RECIPE_FILE, recipe_to_yaml(recipe).encode())
+    report.digests = {name: digest_of(folder / name) for name in report.files if not name.endswith(".safetensors")}
+    public = {
+        "model": recipe.model,
+        "output": ".",
+        "command": serving_command(plan.runtime, recipe, plan.model, "."),
+        "warnings": [public_text(text, plan.recipe) for text in report.warnings],
+        "notes": [public_text(text, plan.recipe) for text in plan.notes if not isinstance(text, PrivateNote)],
+        "source_config": without_origins(report.source_config),
+    }
+    report.model_copy(update=public).save(folder)
 
 
 def warnings_of(findings: Findings, quality: Quality | None) -> list[Notice]:
-    texts = []
+    texts = [quality.warning] if quality and quality.warning else []
     if starved := findings.starved_experts:
         texts.append(
             f"{sum(map(len, starved.values()))} experts in {len(starved)} layers were chosen by fewer than "
@@ -59,12 +78,6 @@ def warnings_of(findings: Findings, quality: Quality | None) -> list[Notice]:
 def make_report(plan: Plan, device: torch.device, findings: Findings, tokens: int, seconds: float) -> Report:
     assert plan.layout
     model, layout, (peak_ram, peak_gpu) = plan.model, plan.layout, peak_memory(device)
-    quantized = [
-        module.shape[0] * module.shape[1]
-        for block, stored in zip(model.architecture.blocks(), layout.blocks, strict=False)
-        for module in block.modules
-        if module.key in stored.schemes
-    ]
     left_out = () if layout.is_whole_model else (module.path for module in model.architecture.carried)
     return Report(
         **plan.recipe.model_dump(
@@ -76,7 +89,7 @@ def make_report(plan: Plan, device: torch.device, findings: Findings, tokens: in
         source_bytes=model.size,
         weight_bytes=plan.weight_bytes,
         parameters=model.architecture.parameters,
-        quantized_parameters=sum(quantized),
+        quantized_parameters=plan.quantized_parameters,
         dropped=model.dropped | dict.fromkeys(left_out, "not part of the language model"),
         calibration_tokens=tokens,
         starved_experts=findings.starved_experts,
@@ -88,6 +101,7 @@ def make_report(plan: Plan, device: torch.device, findings: Findings, tokens: in
         peak_gpu_bytes=peak_gpu,
         quality=None,
         command=plan.command,
+        loads_in=plan.loads_in,
         warnings=plan.warnings,
         notes=plan.notes,
         source_config=model.config,

@@ -2,33 +2,39 @@
 
 import os
 import shutil
+from collections.abc import Collection
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-from ..errors import Refused
+from .. import output_folder
+from ..errors import Failed, Refused
 from ..events import Listener, Notice
-from ..files import try_lock, write_atomically
-from ..planning.output import ALREADY_EXISTS, PUBLISHED, STAGED, staging_folder, was_just_published
+from ..files import sync, try_lock, write_atomically
+from ..output_folder import LOCK, PUBLISHED, RESUME_FILE, STAGED, staging_folder, was_just_published
+from ..planning.unfinished import differs, other_work_problem, unfinished_work
 from ..running.states import Room
-from .bookmark import Bookmark, BookmarkFile, sync
+from ..targets.layout import Layout
+from .bookmark import Bookmark, BookmarkFile
+from .identity import Identity
 
 
 class Staging:
-    def __init__(self, output: Path, fingerprint: str, *, overwrite: bool = False) -> None:
-        self._output, self._fingerprint, self._overwrite = output, fingerprint, overwrite
+    def __init__(self, output: Path, identity: Identity, *, overwrite: bool = False) -> None:
+        self._output, self._identity, self._overwrite = output, identity, overwrite
         self.root = staging_folder(output)
-        self.folder, self._replaced = self.root / STAGED, self.root / "replaced"
-        self.bookmark = BookmarkFile(self.root / "bookmark", self.folder, fingerprint)
+        self.folder = self.root / STAGED
+        self.bookmark = BookmarkFile(self.root / RESUME_FILE, self.folder, identity)
         self._is_over = False
 
     def __enter__(self) -> Self:
-        self.root.mkdir(parents=True, exist_ok=True)
+        # The work is as private as the folder that it is for.
+        self.root.mkdir(self._output.stat().st_mode & 0o777 if self._output.exists() else 0o777, True, exist_ok=True)
         with suppress(FileNotFoundError):  # a job that has just ended takes its lock file with it
-            lock = try_lock(self.root / "lock")
-            if lock and os.path.samestat(os.fstat(lock.fileno()), (self.root / "lock").stat()):
+            lock = try_lock(self.root / LOCK)
+            if lock and os.path.samestat(os.fstat(lock.fileno()), (self.root / LOCK).stat()):
                 self._lock = lock
                 return self
         cause = f"Another job is writing {self._output}."
@@ -36,54 +42,64 @@ class Staging:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         try:
-            self._put_back()
             can_resume = self.bookmark.path.exists() and self.folder.exists()
             if self._is_over or not (can_resume or was_just_published(self._output)):
-                shutil.rmtree(self._replaced, ignore_errors=True)  # the slow part, while the mark is still there
-                shutil.rmtree(self.root, ignore_errors=True)
+                with suppress(OSError, Refused):
+                    output_folder.remove_staging(self._output, self.root)
         finally:
             self._lock.close()
 
-    def was_finished(self) -> bool:
-        """Whether this very job died between putting its output in place and tidying up."""
-        self._put_back()
-        if was_just_published(self._output) and (self.root / PUBLISHED).read_text() == self._fingerprint:
-            self._is_over = True
-        elif self._output.exists() and any(self._output.iterdir()) and not self._overwrite:
-            raise Refused(f"The output {self._output} already exists.", ALREADY_EXISTS)
-        else:
+    def was_finished(self, files: Collection[str]) -> bool:
+        """Whether this very job had completed its output when it died. If not, checks that `files` may be written."""
+        output_folder.finish_publishing(self._output, self.root)
+        self._is_over = was_just_published(self._output) and self._identity.matches((self.root / PUBLISHED).read_text())
+        if not self._is_over:
+            if problems := list(output_folder.replacement_problems(self._output, files, overwrite=self._overwrite)):
+                raise Refused.because(problems)
             (self.root / PUBLISHED).unlink(missing_ok=True)
         return self._is_over
 
-    def resume(self, room: Room, listen: Listener) -> Bookmark:
-        """Where the same job stopped; or, having cleared whatever another one left, the start."""
+    def resume(self, room: Room, listen: Listener, *, may_discard: bool) -> Bookmark:
+        """Where the same job stopped, or else the start. Another job's layers go only if the caller allows that."""
         if self.folder.exists() and (bookmark := self.bookmark.load(room)):
             return bookmark
+        work = unfinished_work(self._output)
+        is_another_jobs = work is not None and not self._identity.matches(str(work.get("fingerprint")))
+        if is_another_jobs and not may_discard:
+            problem = other_work_problem(self._output, self._identity.settings)
+            problem = problem or differs(self._output, "its recipe, its source or its libraries")
+            raise Refused.because([problem])
         if self.bookmark.path.exists():
-            listen(Notice("Starting afresh: the unfinished work here is of another recipe or source, or is damaged."))
+            listen(
+                Notice(f"Starting afresh: the unfinished work is {'of another job' if is_another_jobs else 'damaged'}.")
+            )
         self.bookmark.path.unlink(missing_ok=True)
         sync(self.root)
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir()
         return Bookmark()
 
-    def publish(self) -> None:
-        """An earlier output is removed only once this one has taken its place."""
+    def holds(self, layout: Layout) -> bool:
+        """Whether the staged weight files have this layout's tensors at its offsets."""
+        with suppress(FileNotFoundError):
+            for name, file in layout.files.items():
+                with (self.folder / name).open("rb") as stream:
+                    if stream.read(len(file.header)) != file.header:
+                        return False
+            return True
+        return False
+
+    def publish(self, files: Collection[str]) -> None:
+        """Put the finished files in place. The folder is checked again, since the user may have added to it."""
+        for problem in output_folder.replacement_problems(self._output, files, overwrite=self._overwrite):
+            raise Failed(problem.cause, "Move that away, and run the same command again: the finished layers are kept.")
         sync(*self.folder.rglob("*"), self.folder)
-        write_atomically(self.root / PUBLISHED, self._fingerprint.encode())
-        if self._overwrite and self._output.exists():
-            shutil.rmtree(self._replaced, ignore_errors=True)
-            self._output.rename(self._replaced)
-        self.folder.rename(self._output)
-        sync(self._output.parent)
+        write_atomically(self.root / PUBLISHED, self._identity.fingerprint.encode())
+        output_folder.publish(self._output, self.root)
         self._is_over = True
 
     def set_aside(self) -> Path:
         """Keep a broken result where it can be looked at, under a name that nobody would serve."""
         names = (f"{self._output.name}.broken{number or ''}" for number in count())
-        return self.folder.rename(next(path for path in map(self._output.with_name, names) if not path.exists()))
-
-    def _put_back(self) -> None:
-        """The earlier output, if a job stopped between the two renames."""
-        if self._replaced.exists() and self.folder.exists() and not self._output.exists():
-            self._replaced.rename(self._output)
+        shutil.copymode(self.root, self.folder)
+        return self.folder.rename(next(path for path in map(self.root.with_name, names) if not path.exists()))

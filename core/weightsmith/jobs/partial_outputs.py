@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..errors import Refused
 from ..files import try_lock
 from .records import is_held, list_jobs
-
-if TYPE_CHECKING:
-    pass
 
 PARTIAL_PATTERN = ".?*.partial"
 
@@ -27,25 +22,20 @@ class Leftover:
     size: int
 
     def clear(self) -> None:
-        from ..planning.output import STAGED
+        from ..output_folder import remove_staging
 
         try:
             if self.output in _outputs_in_work() or (lock := try_lock(self.folder / "lock")) is None:
                 raise Refused(f"A job is writing {self.output} again.", "Cancel it first.")
             with lock:
-                if (self.folder / "replaced").exists() and (self.folder / STAGED).exists():
-                    if self.output.exists() and any(self.output.iterdir()):
-                        cause = f"{self.folder / 'replaced'} is an earlier output, which its job never replaced."
-                        raise Refused(cause, "Move or delete that folder first.")
-                    (self.folder / "replaced").rename(self.output)  # the job died while swapping the two
-                shutil.rmtree(self.folder)
+                remove_staging(self.output, self.folder)
         except OSError as error:
             raise Refused(f"Cannot remove {self.folder}: {error.strerror}.", "Check its permissions.") from error
 
 
 def leftovers() -> list[Leftover]:
     """Those of the recorded jobs, and any in the current folder."""
-    from ..planning.output import staging_folder
+    from ..output_folder import staging_folder
 
     recorded = (Path(job.facts["output"]) for job in list_jobs())
     nearby = (path.with_name(path.stem[1:]) for path in Path.cwd().glob(PARTIAL_PATTERN))

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from ..errors import Refused
 from ..events import Ended, Event, from_line
-from ..files import absolute, read_json_object, try_lock
+from ..files import read_json_object, state_folder, try_lock
 
 if TYPE_CHECKING:
     from ..planning.measured import Measured
@@ -30,7 +30,7 @@ _FACTS = {"model", "format", "output", "started", "host", "pid"}
 
 
 def jobs_folder() -> Path:
-    return absolute(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "weightsmith" / "jobs"
+    return state_folder() / "jobs"
 
 
 @dataclass(frozen=True)

@@ -31,11 +31,18 @@ _SHORTEST_TOKEN = 8  # anything shorter would match ordinary words
 
 
 def start_detached(
-    recipe: Recipe, *, overwrite: bool = False, access: HubAccess = DEFAULT_ACCESS, formats: Sequence[str] = ()
+    recipe: Recipe,
+    *,
+    overwrite: bool = False,
+    access: HubAccess = DEFAULT_ACCESS,
+    formats: Sequence[str] = (),
+    save_recipe: str | None = None,
 ) -> Job:
     """Run in a session of its own, so that closing the terminal does not stop it. With `formats`, it compares those."""
     job, recipe, lock = _create(recipe, writes=not formats)
-    options = json.dumps(asdict(access) | {"token": None, "overwrite": overwrite, "formats": formats})
+    options = json.dumps(
+        asdict(access) | {"token": None, "overwrite": overwrite, "formats": formats, "save_recipe": save_recipe}
+    )
     with lock, job.log_path.open("wb") as log:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "weightsmith.worker", str(job.folder), options],
@@ -46,22 +53,37 @@ def start_detached(
             pass_fds=[lock.fileno()],  # the child holds the lock from its first instant
             start_new_session=True,
         )
-        _announce(job, recipe, process.pid, access, overwrite=overwrite, formats=formats)
+        try:
+            _announce(job, recipe, process.pid, access, overwrite=overwrite, formats=formats)
+        except Refused:
+            process.kill()  # nobody could follow or cancel it
+            raise
     return job
 
 
 def run_here(
-    recipe: Recipe, *, overwrite: bool = False, access: HubAccess = DEFAULT_ACCESS, on_event: Listener = ignore
+    recipe: Recipe,
+    *,
+    overwrite: bool = False,
+    access: HubAccess = DEFAULT_ACCESS,
+    on_event: Listener = ignore,
+    save_recipe: str | None = None,
 ) -> tuple[Job, Ended]:
     """Run in this process, recorded so that other terminals can list, follow and cancel it."""
     job, recipe, lock = _create(recipe)
     with lock:
         _announce(job, recipe, os.getpid(), access, overwrite=overwrite)
-        return job, work(job, overwrite=overwrite, access=access, on_event=on_event)
+        return job, work(job, overwrite=overwrite, access=access, on_event=on_event, save_recipe=save_recipe)
 
 
 def work(
-    job: Job, *, overwrite: bool, access: HubAccess, on_event: Listener = ignore, formats: Sequence[str] = ()
+    job: Job,
+    *,
+    overwrite: bool,
+    access: HubAccess,
+    on_event: Listener = ignore,
+    formats: Sequence[str] = (),
+    save_recipe: str | None = None,
 ) -> Ended:
     """Do a job whose lock this process holds. Whatever happens, its last event says so."""
     with job.events_path.open("ab", buffering=0) as events, _stop_signals() as received:
@@ -76,7 +98,7 @@ def work(
             on_event(event)
 
         try:
-            ended = _carry_out(job, formats, access, record, overwrite=overwrite)
+            ended = _carry_out(job, formats, access, record, overwrite=overwrite, save_recipe=save_recipe)
         except KeyboardInterrupt:
             ended = job.stopped()
         except Exception as error:
@@ -112,17 +134,21 @@ def _failure(job: Job, error: Exception, access: HubAccess) -> Ended:
     return Ended("failed", 2 if isinstance(error, Refused) else 1, _without_tokens(message, access))
 
 
-def _carry_out(job: Job, formats: Sequence[str], access: HubAccess, listen: Listener, *, overwrite: bool) -> Ended:
+def _carry_out(
+    job: Job, formats: Sequence[str], access: HubAccess, listen: Listener, *, overwrite: bool, save_recipe: str | None
+) -> Ended:
     from .. import api
     from ..planning.measured import Measured
     from ..recipe_file import load_recipe
 
     recipe = load_recipe(job.recipe_path)
     if not formats:
-        report = api.convert(recipe, overwrite=overwrite, access=access, on_event=listen)
+        report = api.convert(recipe, overwrite=overwrite, access=access, on_event=listen, save_recipe=save_recipe)
         return Ended("done", 0, report=report.model_dump())
     rows = (Measured.of(row.plan, row.quality) for row in api.compare(recipe, formats, access=access, on_event=listen))
-    write_atomically(job.folder / COMPARISON_FILE, json_bytes({"rows": [row.model_dump() for row in rows]}))
+    content = json_bytes({"rows": [row.model_dump() for row in rows]})
+    with _recording():
+        write_atomically(job.folder / COMPARISON_FILE, content)
     return Ended("done", 0)
 
 
@@ -134,34 +160,35 @@ def _without_tokens(text: str, access: HubAccess) -> str:
     return text
 
 
+@contextmanager
+def _recording() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = f"Cannot record the job in {jobs_folder()}: {error.strerror}."
+        raise Refused(cause, "Set XDG_STATE_HOME to a folder that you may write to, on a disk with room.") from error
+
+
 def _create(recipe: Recipe, *, writes: bool = True) -> tuple[Job, Recipe, IO[bytes]]:
     from ..planning.output import default_output
-    from ..recipe_file import save_recipe
+    from ..recipe_file import recipe_to_yaml
 
     job = Job(jobs_folder() / secrets.token_hex(4))
     output = recipe.output or (default_output(recipe) if writes else None)
-    recipe = _from_anywhere(recipe).changed(output=str(absolute(output)) if output else None)
-    try:
+    recipe = recipe.with_inputs(_whole_path).changed(output=str(absolute(output)) if output else None)
+    with _recording():
         job.folder.mkdir(parents=True)
-    except OSError as error:
-        cause = f"Cannot record the job in {jobs_folder()}: {error.strerror}."
-        raise Refused(cause, "Set XDG_STATE_HOME to a folder that you may write to.") from error
-    save_recipe(recipe, job.recipe_path)
-    job.events_path.touch()
-    lock = try_lock(job.folder / "lock")
+        write_atomically(job.recipe_path, recipe_to_yaml(recipe).encode())
+        job.events_path.touch()
+        job.log_path.touch()
+        lock = try_lock(job.folder / "lock")
     assert lock, "nobody else knows this folder yet"
     return job, recipe, lock
 
 
-def _from_anywhere(recipe: Recipe) -> Recipe:
-    """With whole paths, so that the job can be resumed from another folder."""
-    from ..recipe_file import INPUTS
-
-    def whole(name: str | None) -> str | None:
-        return str(Path(name).absolute()) if name and name != "builtin" and os.path.lexists(name) else name
-
-    calibration = recipe.calibration.model_dump() | {"data": whole(recipe.calibration.data)}
-    return recipe.changed(calibration=calibration, **{key: whole(getattr(recipe, key)) for key in INPUTS})
+def _whole_path(name: str) -> str:
+    """A job's record has whole paths, so that the job can be resumed from another folder."""
+    return str(Path(name).absolute()) if os.path.lexists(name) else name
 
 
 def _announce(
@@ -170,6 +197,7 @@ def _announce(
     """From here on the job is listed."""
     facts = recipe.model_dump(include={"model", "format", "output"})
     facts |= {"started": time.time(), "host": socket.gethostname(), "pid": pid, "overwrite": overwrite}
-    facts |= {"cache_dir": access.cache_dir}
+    facts |= {"cache_dir": access.cache_dir, "offline": access.is_offline}
     facts |= {"formats": formats, "format": ",".join(formats), "output": ""} if formats else {}
-    write_atomically(job.folder / "job.json", json_bytes(facts))
+    with _recording():
+        write_atomically(job.folder / "job.json", json_bytes(facts))

@@ -126,6 +126,11 @@ def size_problems(asked: Request, target: Target) -> Iterator[Problem]:
     yield Problem(f"{what} does not fit this model: {listed(misfits, 'and')}.", " ".join(fixes) or last_resort)
 
 
+def matches(pattern: str, path: str) -> bool:
+    """Whether a pattern of `--exclude` picks a module. It may name any run of whole parts: `down_proj`, `layers.0`."""
+    return fnmatchcase(f".{path}.", f"*.{pattern.strip('.')}.*")
+
+
 def excluded_linears(
     patterns: tuple[str, ...], architecture: Architecture
 ) -> tuple[frozenset[str], list[Problem], list[str]]:
@@ -135,12 +140,17 @@ def excluded_linears(
     picked: set[str] = set()
     problems, warnings = [], []
     for pattern in patterns:
-        # A pattern may name any run of whole parts: `down_proj`, `layers.0`, `*.mlp.*`.
-        matches = {path for path in paths if fnmatchcase(f".{path}.", f"*.{pattern.strip('.')}.*")}
-        picked |= matches
-        if not matches and fnmatchcase(architecture.head_block.module("head").path, pattern):
+        picked |= {path for path in paths if matches(pattern, path)}
+        if any(
+            matches(pattern, block.path(module))
+            for block in layers
+            for module in block.modules
+            if len(module.shape) > 1
+        ):
+            continue
+        if fnmatchcase(architecture.head_block.module("head").path, pattern):
             warnings.append(f"--exclude '{pattern}' has no effect: the head is quantized only by --lm-head.")
-        elif not matches:
+        else:
             example = nearest(pattern, paths, cutoff=0) or paths[0]
             problems.append(Problem(f"--exclude '{pattern}' matches no linear.", f"They have names like {example}."))
     fused = [

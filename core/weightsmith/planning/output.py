@@ -3,26 +3,20 @@
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import count
 from pathlib import Path
 
 from ..errors import Problem
 from ..files import absolute
+from ..output_folder import ELSEWHERE, replacement_problems, staging_folder, was_just_published
 from ..recipe import Recipe
 from ..recipe_file import RECIPE_FILE
+from ..report import REPORT_FILE
 from ..sources.downloads import SHARDS_HELD
 from ..sources.model import Model
 from ..sources.repository import Repository
 from ..wording import size
-
-ALREADY_EXISTS = "Choose another folder with -o, or add --overwrite."
-STAGED, PUBLISHED = "checkpoint", "published"  # within the staging folder
-
-
-def staging_folder(output: Path) -> Path:
-    """Beside the output, so that finishing is a rename within one volume."""
-    return output.with_name(f".{output.name}.partial")
 
 
 def staged_bytes(output: Path) -> int:
@@ -31,9 +25,10 @@ def staged_bytes(output: Path) -> int:
 
 
 def default_output(recipe: Recipe) -> Path:
-    """A name under the current folder that is not taken; beside the model, if that folder is the model's."""
+    """A free name in the current folder; or beside that folder, where it is the model's or an earlier output."""
     model = absolute(recipe.model)
     folder = model.parent if Path.cwd().is_relative_to(model) else Path.cwd()
+    folder = folder.parent if (folder / REPORT_FILE).exists() else folder
     name = re.sub(r"[^\w.-]+", "-", model.stem if model.is_file() else model.name)
     keeps_its_format = "format" not in recipe.model_fields_set and os.access(model / RECIPE_FILE, os.R_OK)
     name += f"-tp{recipe.tp}" if keeps_its_format else f"-{recipe.format}"
@@ -41,44 +36,40 @@ def default_output(recipe: Recipe) -> Path:
     return next(path for path in paths if not path.exists() or was_just_published(path))
 
 
-def was_just_published(output: Path) -> bool:
-    """Whether a job put this output in place, and then died before it had tidied up."""
-    staging = staging_folder(output)
-    return (staging / PUBLISHED).is_file() and not (staging / STAGED).exists() and output.is_dir()
-
-
-def output_problems(output: Path, recipe: Recipe, model: Model, needed: int, *, overwrite: bool) -> Iterator[Problem]:
-    elsewhere, parent = "Choose another folder with -o.", nearest_existing(output.parent)
-    sources = [_place_of(source.repository) for source in model.sources]
-    named = {
-        "the tokenizer": recipe.tokenizer,
-        "the scales": recipe.scales,
-        "the calibration data": recipe.calibration.data,
-    }
-    inputs = [
-        *(("the source model", place) for place in sources),
-        *((what, absolute(name)) for what, name in named.items() if name and absolute(name).exists()),
-        ("the current folder", Path.cwd()),
-        ("your home folder", Path.home()),
-    ]
-    if held := next((what for what, path in inputs if path and path.resolve().is_relative_to(output)), None):
-        yield Problem(f"The output {output} would replace {held}.", elsewhere)
-    elif any(place and output.is_relative_to(place) for place in sources):
-        yield Problem(f"The output {output} is inside the source model, which is never written to.", elsewhere)
+def output_problems(
+    output: Path, recipe: Recipe, model: Model, files: Collection[str], needed: int, *, overwrite: bool
+) -> Iterator[Problem]:
+    """Why these `files`, which take `needed` bytes with the job's scratch space, cannot be written to `output`."""
+    sources = filter(None, (_place_of(source.repository) for source in model.sources))
+    if held := next((what for what, path in _inputs(recipe, model) if path.resolve().is_relative_to(output)), None):
+        yield Problem(f"The output {output} would replace {held}.", ELSEWHERE)
+    elif any(output.is_relative_to(place) for place in sources):
+        yield Problem(f"The output {output} is inside the source model, which is never written to.", ELSEWHERE)
     elif output.exists() and not output.is_dir():
-        yield Problem(f"The output {output} is a file.", elsewhere)
-    elif output.is_mount():
-        yield Problem(f"The output {output} is a mount point, which cannot be replaced.", "Choose a folder inside it.")
-    elif output.exists() and any(output.iterdir()) and not (overwrite or was_just_published(output)):
-        yield Problem(f"The output {output} already exists.", ALREADY_EXISTS)
-    elif not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
-        yield Problem(f"Cannot create {output}: {parent} is not a folder that you may write to.", elsewhere)
+        yield Problem(f"The output {output} is a file.", ELSEWHERE)
+    elif not ((folder := nearest_existing(output)).is_dir() and os.access(folder, os.R_OK | os.W_OK | os.X_OK)):
+        yield Problem(f"Cannot create {output}: {folder} is not a folder that you may write to.", ELSEWHERE)
+    elif was_just_published(output):
+        return
+    elif problems := list(replacement_problems(output, files, overwrite=overwrite)):
+        yield from problems
     else:
         yield from _space_problems(output, recipe, model, needed)
 
 
+def _inputs(recipe: Recipe, model: Model) -> Iterator[tuple[str, Path]]:
+    """Every path that the job reads, with what it is. A model's files count one by one, since they may be links."""
+    repositories = [("the source model", source.repository) for source in model.sources]
+    for what, repository in (*repositories, ("the tokenizer", model.tokenizer_repository)):
+        paths = (_place_of(repository), *map(repository.local_path, repository.files))
+        yield from ((what, path) for path in paths if path)
+    for what, name in (("the scales", recipe.scales), ("the calibration data", recipe.calibration.data)):
+        if name and absolute(name).exists():
+            yield what, absolute(name)
+
+
 def _space_problems(output: Path, recipe: Recipe, model: Model, needed: int) -> Iterator[Problem]:
-    parent, download = nearest_existing(output.parent), download_space(recipe, model)
+    parent, download = nearest_existing(output), download_space(recipe, model)
     needed -= staged_bytes(output)
     cached = (_place_of(source.repository) for source in model.sources if source.repository.commit)
     if download and (cache := next(filter(None, cached), None)):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ..architecture import Architecture
 from ..errors import Refused
+from ..local_inputs import require_found
 from ..recipe import Recipe
 from ..recipe_file import RECIPE_FILE
 from ..sources.access import HubAccess
@@ -45,6 +46,7 @@ def what_to_verify(folder: str | Path, source: str | Path | Recipe | None, acces
         fix = "Name the model that it was made from with --source."
         raise Refused(f"{name} has no {RECIPE_FILE} and report that say how it was made.", fix)
     first = earlier.first_recipe
+    require_found(first.model, "model that it was made from", "--source")
     if Path(first.model).is_absolute() and not Path(first.model).exists():
         raise Refused(f"{name} was made from {first.model}, which is gone.", "Name the original model with --source.")
     if first is not earlier.recipe and (first.native or first.base_model or first.medusa):

@@ -12,7 +12,7 @@ from ..errors import Problem, Refused
 from ..events import Notice
 from ..families.eagle import FUSION
 from ..files import absolute, json_bytes
-from ..recipe import Recipe, RuntimeName
+from ..recipe import DtypeName, Recipe, RuntimeName
 from ..sources.model import Model, with_model_type
 from ..sources.repository import Folder
 from ..targets import TARGETS
@@ -24,12 +24,17 @@ from .capacity import fitted_to_machine
 from .card import CARD_FILE, model_card
 from .mixing import Mix, best_mix
 from .output import default_output, output_problems
+from .privacy import without_origins
 from .rewrite import Rewrite, inherited, keeps_numbers, settle_rewrite
 from .route import choose_route, only_dtype
 from .scales import given_scale_problems, settle_scales
 from .serving import serving_command
-from .side_files import SideFile, side_files
+from .shares import quantized_parameters, share_notes, share_problems
+from .side_files import SideFile, side_file_notes, side_files
+from .unfinished import other_work_problem, planned_settings
 from .workload import estimate_workload
+
+_OVERFLOW_FLOAT16 = ("gemma", "paligemma", "recurrent_gemma", "glm4")  # how their model types start
 
 
 @dataclass
@@ -73,6 +78,23 @@ class Plan:
         return self.mix is not None and not self.recipe.layer_formats
 
     @property
+    def quantized_parameters(self) -> int:
+        return quantized_parameters(self.model.architecture, self.layout) if self.layout else 0
+
+    @property
+    def quantized_share(self) -> float:
+        """The share of the model's weights that are stored as codes, from 0 to 1."""
+        return min(self.quantized_parameters / self.model.architecture.parameters, 1)
+
+    @property
+    def loads_in(self) -> str | None:
+        return None
+
+    def card(self) -> bytes:
+        """The model card, with nothing measured yet."""
+        return model_card(self.recipe, self.model, self.runtime, self.quantized_share, self.loads_in)
+
+    @cached_property
     def side_files(self) -> dict[str, SideFile]:
         return side_files(self.model, self.recipe, self.layout) if self.layout else {}
 
@@ -83,7 +105,7 @@ class Plan:
             return {}
         weights = {name: file.size for name, file in self.layout.files.items()}
         documents = {name: len(json_bytes(content)) for name, content in self.layout.documents.items()}
-        documents[CARD_FILE] = len(model_card(self.recipe, self.model, None))
+        documents[CARD_FILE] = len(self.card())
         return weights | documents | {name: file.size for name, file in self.side_files.items()}
 
     def as_json(self) -> dict[str, Any]:
@@ -93,6 +115,8 @@ class Plan:
             "warnings": self.warnings,
             "notes": self.notes,
             "files": self.files,
+            "quantized_share": self.quantized_share,
+            "loads_in": self.loads_in,
             "estimate": self.is_estimate,
             "runtime": self.runtime,
             "target": self.recipe.target,
@@ -104,6 +128,9 @@ class Plan:
 
 def make_plan(recipe: Recipe, model: Model, *, overwrite: bool = False) -> Plan:
     plan = plan_files(recipe, model)
+    if plan.layout and not plan.rewrite:
+        plan.problems += share_problems(model.architecture, plan.recipe)
+        plan.notes += share_notes(model.architecture, plan.recipe, plan.layout)
     if choices.needs_calibration(plan.recipe) and not keeps_numbers(recipe, model):
         plan.problems += settle_calibration(plan)
     if not model.headers:
@@ -114,9 +141,12 @@ def make_plan(recipe: Recipe, model: Model, *, overwrite: bool = False) -> Plan:
         plan.recipe, problems, warnings = fitted_to_machine(plan.recipe, model)
         plan.problems += problems
         plan.warnings += warnings
+        plan.notes += side_file_notes(model, plan.side_files)
     if recipe.output:
         needed = sum(plan.files.values()) + estimate_workload(plan.recipe, model, on_gpu=False).scratch_bytes
-        plan.problems += output_problems(plan.output, plan.recipe, model, needed, overwrite=overwrite)
+        plan.problems += output_problems(plan.output, plan.recipe, model, plan.files, needed, overwrite=overwrite)
+        if plan.ok and plan.layout and not overwrite:
+            plan.problems += filter(None, [other_work_problem(plan.output, planned_settings(plan.recipe, plan.layout))])
     return plan
 
 
@@ -191,7 +221,12 @@ def _plan_format(recipe: Recipe, model: Model, *, only_problems: bool) -> Plan:
         excluded |= {FUSION}
         plan.notes.append(f"The draft's {FUSION} stays in floats, since SGLang loads it no other way.")
     asked = Request(
-        model.architecture, with_model_type(model.family, model.config), recipe, model.stores_head, excluded, folder
+        model.architecture,
+        without_origins(with_model_type(model.family, model.config)),
+        recipe,
+        model.stores_head,
+        excluded,
+        folder,
     )
     request = choices.with_defaults(asked, target)
     plan.recipe = request.recipe
@@ -218,7 +253,7 @@ def _pinned(recipe: Recipe, plan: Plan) -> Recipe:
         plan.warnings.append("--revision has no effect on a folder.")
     if repository.commit and isinstance(repository, Folder):
         plan.notes.append(f"Using the cached copy of {repository.name}, without asking the Hub.")
-    dtype = recipe.dtype or only_dtype(recipe) or ("float16" if model.dtype == "float32" else model.dtype)
+    dtype = recipe.dtype or only_dtype(recipe) or _half_precision(model)
     if recipe.dtype is None and dtype != model.dtype:
         why = (
             ", the only type that this runtime takes with this format"
@@ -242,6 +277,16 @@ def _pinned(recipe: Recipe, plan: Plan) -> Recipe:
         heads = model.medusa.source.repository
         pins |= {"medusa": heads.name, "medusa_revision": heads.commit}
     return recipe.model_copy(update=pins)
+
+
+def _half_precision(model: Model) -> DtypeName:
+    """The source's own 16-bit type.
+
+    A float32 source gets float16, unless its activations are known to overflow that.
+    """
+    if model.dtype != "float32":
+        return model.dtype
+    return "bfloat16" if str(model.config.get("model_type")).startswith(_OVERFLOW_FLOAT16) else "float16"
 
 
 def _choice_notes(asked: Recipe, chosen: Recipe) -> Iterator[str]:

@@ -122,12 +122,18 @@ class LayerSurvey:
             transposed=transposed,
             runs_as=(path,),
         )
-        return self._local(module)
+        return self._local(self._uncast(module) if module.kind == "small" else module)
+
+    def _uncast(self, module: Module) -> Module:
+        is_wide = self._names.kept_type(f"{self._prefix}{module.places[0]}.weight") == "F32"
+        return replace(module, kept_type="F32") if is_wide else module
 
     def _norm(self, path: str, part: nn.Module) -> Module:
         rows, bias = (Span("whole", len(part.get_parameter("weight"))),), getattr(part, "bias", None) is not None
         return self._local(
-            Module("other", self._names.module(self._prefix + path), "norm", rows, bias=bias, runs_as=(path,))
+            self._uncast(
+                Module("other", self._names.module(self._prefix + path), "norm", rows, bias=bias, runs_as=(path,))
+            )
         )
 
     def _local(self, module: Module) -> Module:

@@ -20,6 +20,7 @@ _EXPERT_ROLES: dict[str, Role] = {
 
 class StoredNames:
     def __init__(self, model: Any, stored_types: Mapping[str, str]) -> None:
+        """`stored_types` has the commonest type under "", and by name each tensor that is stored in another."""
         self._model, self._types = model, stored_types
         self._state = state = {name: tensor.to("meta").clone() for name, tensor in model.state_dict().items()}
         plain = {name: tensor for name, tensor in state.items() if tensor.ndim < 3}
@@ -44,9 +45,18 @@ class StoredNames:
         return self.of(f"{path}.weight").removesuffix(".weight")
 
     def tensor(self, name: str, like: Tensor) -> Module:
+        # A router's bias or a decay rate is tiny, and 16 bits would change which experts run or how long a state lasts.
         stored = self.of(name)
-        kept = self._types.get(stored, None if like.is_floating_point() else "I64")
+        is_small = like.ndim < 2 and not name.endswith(".weight")
+        kept = "F32" if is_small and self._types.get(stored, self._types.get("")) == "F32" else self.kept_type(name)
+        kept = kept or (None if like.is_floating_point() else "I64")
         return Module("other", stored, "tensor", runs_as=(name,), dimensions=tuple(like.shape), kept_type=kept)
+
+    def kept_type(self, name: str) -> str | None:
+        """The type of a tensor that is not cast: it is stored in one of its own, or transformers keeps it wide."""
+        wide = {*self._model._keep_in_fp32_modules, *self._model._keep_in_fp32_modules_strict}
+        is_wide = self._types.get("") == "F32" and any(re.search(part.replace("*", ".*"), name) for part in wide)
+        return self._types.get(self.of(name), "F32" if is_wide else None)
 
     def experts(self, path: str, stacks: set[str]) -> Iterator[Module]:
         """The matrices of a module that stacks experts which the files keep apart."""

@@ -18,10 +18,11 @@ from .weight_files import read_weight_headers, weight_candidates
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
 _TOKENIZER_SETTINGS = (
-    *("tokenizer_config.json", "merges.txt", "*_tokens*.json", "chat_template.*", "tokenization_*.py"),
-    *("tekken.json", "tokenizer.model.v*"),  # Mistral's own
+    *("tokenizer_config.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json", "tekken.json"),
 )
-_ORIGINS = {"weightsmith.yaml": r"^model: (.+)$", "README.md": r"^base_model:[\s-]*[\"']?([\w.-]+/[\w.-]+)"}
+STANDARD_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", *_TOKENIZER_SETTINGS)
+_ORIGINS = {"weightsmith.yaml": r"^model: (?!local:)(.+)$", "README.md": r"^base_model:[\s-]*[\"']?([\w.-]+/[\w.-]+)"}
 _ADAPTER = ("adapter_config.json", "adapter_model.*")
 _ADAPTER_TENSOR = re.compile(r"\.(lora_(embedding_)?[AB]|base_layer)\b")
 _FOREIGN_WEIGHTS = {
@@ -30,8 +31,6 @@ _FOREIGN_WEIGHTS = {
     "TensorRT engines": ("*.engine",),
     "only TensorFlow's or Flax's weights": ("tf_model*.h5", "flax_model*.msgpack"),
 }
-NOTES = ("generation_config.json", "*licen[cs]e", "*licen[cs]e.*", "license[-_]*", "notice*", "use_policy*")
-PROCESSORS = ("*processor_config.json",)
 TEMPLATES_FOLDER = "additional_chat_templates"
 
 
@@ -40,7 +39,7 @@ def vocabulary_files(repository: Repository) -> list[str]:
 
 
 def tokenizer_files(repository: Repository) -> list[str]:
-    return matching(repository, (*_VOCABULARIES, *_TOKENIZER_SETTINGS))
+    return matching(repository, (*_VOCABULARIES, *_TOKENIZER_SETTINGS, "tokenization_*.py", "tokenizer.model.v*"))
 
 
 def refuse_other_formats(repository: Repository, file: str | None = None) -> None:
@@ -84,8 +83,9 @@ def read_source(repository: Repository, config: dict[str, Any]) -> Source:
     headers, warnings = read_weight_headers(repository)
     if any(map(_ADAPTER_TENSOR.search, headers)):
         raise _adapter_refusal(repository)
-    if matching(repository, _ADAPTER):
-        warnings += ("The adapter beside the weights is not merged into them, and is left out.",)
+    if matching(repository, _ADAPTER[1:]):
+        cause = f"{repository.name} holds an adapter beside the weights, and converting those alone would lose it."
+        raise Refused(cause, "Merge it first (PEFT's merge_and_unload), or move the adapter's files away.")
     return Source(repository, config, headers, warnings=warnings)
 
 

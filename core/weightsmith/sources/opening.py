@@ -12,7 +12,8 @@ from ..families.family import Config, Family
 from ..families.general import general_family
 from ..families.medusa import with_medusa
 from ..files import absolute
-from ..recipe import Recipe
+from ..local_inputs import require_found
+from ..recipe import INPUTS, Recipe
 from ..running import surveyor
 from . import drafts
 from .access import DEFAULT_ACCESS, HubAccess
@@ -42,6 +43,9 @@ def open_repository(name: str, revision: str | None, access: HubAccess) -> tuple
 
 
 def open_model(recipe: Recipe, access: HubAccess = DEFAULT_ACCESS) -> Model:
+    for key in INPUTS:
+        require_found(getattr(recipe, key) or "", key.replace("_", " "), "--" + key.replace("_", "-"))
+    require_found(recipe.calibration.data, "calibration data", "--calib")
     repository, file = open_repository(recipe.model, recipe.revision, access)
     if file:
         refuse_other_formats(repository, file)
@@ -77,7 +81,8 @@ def _recognised(source: Source, recipe: Recipe) -> Model:
         architecture = _as_spelt(architecture, family, headers) if family.carries else architecture
     else:
         usual = commonest_type(headers)
-        architecture = surveyor.survey(config, {name: h.dtype for name, h in headers.items() if h.dtype != usual})
+        unusual = {name: header.dtype for name, header in headers.items() if header.dtype != usual}
+        architecture = surveyor.survey(config, unusual | {"": usual or ""})
         family = general_family(str(config["model_type"]), architecture)
         architecture = _uncast(architecture, headers)
     return Model(source, source.tokenizer or source.repository, family, architecture, outer)

@@ -95,7 +95,7 @@ class HuggingFaceLayout:
         schemes: dict[Key, Scheme] = {}
         entries: dict[str, Entry] = {}
         for module in block.modules:
-            fields: tuple[Field, ...] = (WEIGHT,)
+            fields: tuple[Field, ...] = (replace(WEIGHT, dtype=module.kept_type or MODEL_DTYPE),)
             parts = stored_parts(request, block, module)
             if name := request.format_of(block, module):
                 dialect = self.dialect(name, request)
@@ -109,7 +109,7 @@ class HuggingFaceLayout:
                     linears.add_plain(request, block, module, parts)  # a reader may take it for one
             if name or module.role != "head" or request.stores_head:
                 fields = _oriented(fields, transposed=module.transposed and not request.recipe.native)
-                fields += (BIAS,) * module.bias
+                fields += (replace(BIAS, dtype=module.kept_type or MODEL_DTYPE),) * module.bias
                 for path, piece in parts.items():
                     before = entries[path].pieces if path in entries else ()
                     entries[path] = Entry(UNASSIGNED, path, (*before, piece), fields)
@@ -156,7 +156,9 @@ def _attention(request: Request, block: Block) -> Attention:
 def _config(request: Request) -> dict[str, Any]:
     architecture, recipe, inner = request.architecture, request.recipe, padded_inner(request)
     config = dict(architecture.runnable.config if recipe.native else request.config)
-    changes: dict[str, Any] = {"tie_word_embeddings": False} if recipe.lm_head and architecture.tied else {}
+    changes: dict[str, Any] = (
+        {"tie_word_embeddings": False} if architecture.tied and (recipe.lm_head or request.stores_head) else {}
+    )
 
     def updated(section: Mapping[str, Any], *, is_top: bool) -> dict[str, Any]:
         types = {key: recipe.dtype for key in ("dtype", "torch_dtype") if key in section or (is_top and key == "dtype")}

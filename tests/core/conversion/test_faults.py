@@ -42,6 +42,7 @@ def job_in(folder, source, name):
     if JOBS[name].get("overwrite"):
         (folder / "out").mkdir()
         (folder / "out" / "earlier.safetensors").write_bytes(b"an earlier output")
+        weightsmith.Report(files={"earlier.safetensors": 17}).save(folder / "out")
     return run
 
 
@@ -69,9 +70,9 @@ def test_the_same_command_gives_the_same_bytes_after_a_fault(seed, kind, name, s
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(opening, "open_repository", lambda *_: (Remote(source, folder / "cache"), None))
             weightsmith.convert(weightsmith.load_recipe(out), overwrite=True)
-    is_new = (out / "weightsmith.yaml").exists()
-    is_between_renames = (folder / ".out.partial" / "replaced").exists() and not out.exists()
-    assert weight_bytes(out) == (expected if is_new else {} if is_between_renames else earlier)
+    is_new = (out / "config.json").exists()
+    if is_new or not (folder / ".out.partial" / "moving").exists():
+        assert weight_bytes(out) == (expected if is_new else earlier)
 
     if not is_new or (folder / ".out.partial" / "published").exists():
         run()

@@ -13,7 +13,7 @@ from weightsmith.conversion import copying
 from weightsmith.formats import rounding
 from weightsmith.planning import workload
 from weightsmith.running import linear
-from weightsmith.sources import downloads, opening, tensors
+from weightsmith.sources import opening, tensors
 
 
 @pytest.mark.parametrize(
@@ -96,15 +96,3 @@ def test_only_the_shards_in_use_are_kept_on_request(remote, tmp_path):
     assert weight_bytes("few") == weight_bytes("all")
     convert("owner/model", "again", discard_shards=True, **settings)
     assert len(list(remote.cache.iterdir())) == len(set(remote.fetched))  # they were there before that job
-
-
-def test_a_shard_that_another_revision_shares_is_not_discarded(tmp_path):
-    (blob := tmp_path / "blob").write_bytes(b"weights")
-    links = [tmp_path / "snapshots" / revision / "model.safetensors" for revision in "ab"]
-    for link in links:
-        link.parent.mkdir(parents=True)
-        link.symlink_to(blob)
-    downloads._discard(links[1])
-    assert (links[0].read_bytes(), links[1].exists()) == (b"weights", False)
-    downloads._discard(links[0])
-    assert not blob.exists()

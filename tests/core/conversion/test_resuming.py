@@ -6,9 +6,11 @@ import torch
 
 import weightsmith
 from support.checkpoints import QUICK, convert, plan, read_json, weight_bytes
+from support.interrupting import first_step, interrupted
 from support.models import save_tiny
-from weightsmith import Batch, Failed, Notice, Progress, Refused
+from weightsmith import Batch, Failed, Notice, Refused
 from weightsmith.conversion import checkpoint, engine, staging
+from weightsmith.conversion.identity import Identity
 from weightsmith.planning import capacity
 from weightsmith.planning.workload import Workload
 from weightsmith.running.linear import Linear
@@ -19,21 +21,6 @@ AWQ = {"format": "int4_awq", "calibration": QUICK}
 @pytest.fixture
 def deep(tmp_path):
     return save_tiny(tmp_path / "source", num_hidden_layers=5, hidden_size=64, intermediate_size=128)
-
-
-def interrupted(model, out, at=4, **settings):
-    def listen(event):
-        if isinstance(event, Progress) and (event.stage, event.done) == ("convert", at):
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        convert(model, out, on_event=listen, **settings)
-
-
-def first_step(model, out, **settings):
-    events = []
-    convert(model, out, on_event=events.append, **settings)
-    return next(event.done for event in events if getattr(event, "stage", "") == "convert")
 
 
 @pytest.mark.parametrize("format", ["fp8", "int4_awq", "int8_wo"])
@@ -57,22 +44,24 @@ def replace_keeping_size_and_date(source, partial):
 @pytest.mark.parametrize(
     "change",
     [
-        replace_keeping_size_and_date,
         lambda source, partial: (partial / "checkpoint" / "model.safetensors").unlink(),
         lambda source, partial: os.truncate(partial / "checkpoint" / "model.safetensors", 1000),
         lambda source, partial: os.truncate(partial / "bookmark", 2000),
         lambda source, partial: (partial / "bookmark").write_bytes(bytes(100)),
     ],
 )
-def test_a_changed_source_or_damaged_work_is_never_resumed_into(change, deep, tmp_path, out):
+def test_damaged_work_is_never_resumed_into(change, deep, tmp_path, out):
     interrupted(deep, out, **AWQ)
     change(deep, tmp_path / ".out.partial")
     assert first_step(deep, out, **AWQ) == 0
 
 
-def test_a_changed_recipe_starts_afresh(deep, out):
+def test_a_changed_source_is_never_resumed_into(deep, out):
     interrupted(deep, out, **AWQ)
-    assert first_step(deep, out, format="int4_awq", calibration=QUICK | {"seed": 1}) == 0
+    replace_keeping_size_and_date(deep, None)
+    with pytest.raises(Refused, match="differs from it in the content of the model"):
+        convert(deep, out, **AWQ)
+    assert first_step(deep, out, overwrite=True, **AWQ) == 0
 
 
 def test_a_source_that_changes_while_it_is_read_fails_the_job(deep, out):
@@ -152,7 +141,7 @@ def test_an_output_that_a_killed_job_had_moved_aside_comes_back(llama, tmp_path,
 
 def test_a_job_that_was_killed_while_tidying_up_is_done(llama, tmp_path, out, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(staging.shutil, "rmtree", lambda *_, **__: None)
+        patch.setattr(staging.output_folder, "remove_staging", lambda *_: None)
         first = convert(llama, out, format="full_prec")
     with pytest.raises(Refused, match="already exists"):
         convert(llama, out, format="int8_wo")
@@ -161,7 +150,7 @@ def test_a_job_that_was_killed_while_tidying_up_is_done(llama, tmp_path, out, mo
 
 
 def test_two_jobs_cannot_share_an_output(llama, out):
-    with staging.Staging(out, "another job"), pytest.raises(Refused, match="Another job is writing"):
+    with staging.Staging(out, Identity({}, 2)), pytest.raises(Refused, match="Another job is writing"):
         convert(llama, out, format="full_prec")
 
 

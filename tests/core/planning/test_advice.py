@@ -114,7 +114,7 @@ def test_a_card_that_the_table_lacks_is_described_by_its_driver(monkeypatch):
 def test_a_containers_limit_is_its_ram(tmp_path, monkeypatch):
     (tmp_path / "memory.max").write_text("1000000\n")
     (tmp_path / "memory.stat").write_text("anon 300000\nfile 600000\nshmem 1\n")
-    monkeypatch.setattr(hardware, "_CONTROL_GROUP", tmp_path)
+    monkeypatch.setattr(hardware.memory, "_CONTROL_GROUP", tmp_path)
     assert hardware.host_memory().free == 699999
 
 

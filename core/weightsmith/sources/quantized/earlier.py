@@ -24,7 +24,10 @@ class Earlier:
             return None
         recipe, report = repository.fetch(RECIPE_FILE), repository.fetch(REPORT_FILE)
         try:
-            return cls(load_recipe(recipe), Report.load(report.parent))
+            saved = load_recipe(recipe)
+            # The files hold all that came of the scales and the calibration data, which may be gone by now.
+            calibration = saved.calibration.model_copy(update={"data": "builtin"})
+            return cls(saved.changed(scales=None, calibration=calibration), Report.load(report.parent))
         except Refused:  # the weights are then read like anyone's
             return None
 
