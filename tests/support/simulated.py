@@ -29,6 +29,7 @@ def install_gpus(monkeypatch, count=8, name="NVIDIA H100 80GB HBM3", mebibytes=8
         "nvmlDeviceGetUUID": lambda index: f"GPU-card{index}",
         "nvmlDeviceGetMemoryInfo": lambda index: SimpleNamespace(used=used[index], total=mebibytes * 2**20),
         "nvmlDeviceGetCudaComputeCapability": lambda index: capability,
+        "nvmlDeviceGetMigMode": lambda index: [pynvml.NVML_DEVICE_MIG_DISABLE] * 2,
     }
     for function, stand_in in functions.items():
         monkeypatch.setattr(pynvml, function, stand_in)

@@ -1,4 +1,4 @@
-"""Where the conversion runs."""
+"""Chooses the device that a conversion runs on, and checks and limits its memory."""
 
 import os
 import resource
@@ -17,6 +17,7 @@ from ..planning.workload import CUDA_CONTEXT, STATES_IN_MEMORY, estimate_workloa
 from ..recipe import DtypeName
 from ..running.states import Room
 from ..wording import size
+from .arithmetic import repeatable_arithmetic
 
 
 def choose_device(asked: str | None, listen: Listener) -> torch.device:
@@ -35,11 +36,14 @@ def choose_device(asked: str | None, listen: Listener) -> torch.device:
 
 @contextmanager
 def working_on(device: torch.device, budget: int | None) -> Iterator[None]:
-    """Past its `budget`, a GPU counts as full, so that the job shrinks its batches and leaves the rest to others."""
+    """Sets a GPU up for a job, and restores the caller's settings afterwards.
+
+    Past its `budget` the GPU counts as full, so that the job shrinks its batches and leaves the rest to others.
+    """
     if device.type != "cuda":
         yield
         return
-    with torch.cuda.device(device):
+    with torch.cuda.device(device), repeatable_arithmetic():
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.get_per_process_memory_fraction(device)
         if budget:
@@ -52,14 +56,10 @@ def working_on(device: torch.device, budget: int | None) -> Iterator[None]:
 
 
 def require_memory(plan: Plan, device: torch.device) -> None:
-    """Refuses only what is sure to fail: an estimate that is a little too high should stop nobody."""
+    """Refuses a job that is sure to run out of memory. An estimate that is a little too high stops nobody."""
     on_gpu = device.type == "cuda"
     needed = estimate_workload(plan.recipe, plan.model, on_gpu=on_gpu)
-    free = (
-        torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-        if on_gpu
-        else hardware.host_memory().free
-    )
+    free = _free_memory(device)
     if needed.least_bytes > free:
         usual = size(needed.gpu_bytes if on_gpu else needed.ram_bytes)
         cause = f"One layer at a time needs about {usual}, and {device if on_gpu else 'RAM'} has {size(free)} free."
@@ -67,7 +67,7 @@ def require_memory(plan: Plan, device: torch.device) -> None:
 
 
 def compute_dtype(device: torch.device, stored: DtypeName, asked: DtypeName | None) -> torch.dtype:
-    """What calibration's linears multiply in. bfloat16 has to lose nothing of the weights, and to be in the hardware.
+    """The type that calibration's linears multiply in. It is bfloat16 if both the weights and the hardware have it.
 
     Asking for float32 files gets float32 here too, which on a CPU gives ModelOpt's float32 scales bit for bit.
     """
@@ -76,17 +76,6 @@ def compute_dtype(device: torch.device, stored: DtypeName, asked: DtypeName | No
     else:
         is_native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
     return torch.bfloat16 if is_native and stored == "bfloat16" and asked != "float32" else torch.float32
-
-
-@contextmanager
-def fastest_products(device: torch.device) -> Iterator[None]:
-    """Lets a GPU's tensor cores take the float32 products, with 10 bits of fraction. Verification does without."""
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("high" if device.type == "cuda" else before)
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(before)
 
 
 def room_for_states(device: torch.device, folder: Path | None) -> Room:
@@ -99,6 +88,15 @@ def peak_memory(device: torch.device) -> tuple[int, int | None]:
     return ram, torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
 
 
+def _free_memory(device: torch.device) -> int:
+    if device.type != "cuda":
+        return hardware.host_memory().free
+    # On a GPU that shares the host's memory, CUDA counts the page cache as used, though the kernel gives it up.
+    is_integrated = torch.cuda.get_device_properties(device).is_integrated
+    unclaimed = hardware.host_memory().free if is_integrated else torch.cuda.mem_get_info(device)[0]
+    return unclaimed + torch.cuda.memory_reserved(device)
+
+
 def _fall_back(asked: str | None, problem: Problem | None, listen: Listener) -> torch.device:
     if asked:
         raise Refused.because([problem or Problem("This machine has no NVIDIA GPU and driver.", "Use --device cpu.")])
@@ -108,8 +106,8 @@ def _fall_back(asked: str | None, problem: Problem | None, listen: Listener) -> 
 
 
 def _freest(count: int) -> int:
-    """Asks the driver, since asking CUDA would open a context on every card. Their orders differ, so match by UUID."""
-    free = {card.uuid.removeprefix("GPU-"): card.free for card in hardware.gpus()}
+    """The index of the GPU with the most free memory. It asks NVML, since CUDA would open a context on every card."""
+    free = {card.bare_uuid: card.free for card in hardware.gpus()}
     return max(range(count), key=lambda index: free.get(str(torch.cuda.get_device_properties(index).uuid), 0))
 
 

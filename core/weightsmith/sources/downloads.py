@@ -1,5 +1,6 @@
 """Downloads weight files in the order of their use, while the job works on those that have arrived."""
 
+import os
 import threading
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,13 +18,21 @@ class _Stopped(Exception):
     pass
 
 
-def _discard(link: Path) -> None:
-    """The Hub's cache keeps the bytes in a blob, which other revisions may link to as well."""
-    blob = link.resolve()
-    link.unlink(missing_ok=True)
-    snapshots = next((folder for folder in link.parents if folder.name == "snapshots"), link.parent)
-    if not any(other.resolve() == blob for other in snapshots.rglob("*")):
-        blob.unlink(missing_ok=True)
+def _discard(file: Path) -> None:
+    """Deletes a downloaded file, but leaves its bytes to any other revision or repository that has come to share them.
+
+    In the Hub's cache a snapshot's file links to a blob of its repository, which may link to a blob of the whole cache.
+    The Hub's client keeps track of who uses those, and deletes one only with its last user.
+    """
+    from huggingface_hub import DeleteCacheStrategy
+
+    blob = Path(os.path.normpath(file.parent / file.readlink())) if file.is_symlink() else None
+    file.unlink(missing_ok=True)
+    if blob is None or blob.parent.name != "blobs":
+        return
+    repository, content, nothing = blob.parent.parent, blob.resolve(), frozenset[Path]()
+    if not any(other.resolve() == content for other in (repository / "snapshots").rglob("*")):
+        DeleteCacheStrategy(0, frozenset([blob]), nothing, nothing, nothing, cache_dir=repository.parent).execute()
 
 
 class Downloads:
@@ -53,7 +62,7 @@ class Downloads:
                 self._drop_unneeded()
 
     def path(self, file: StoredFile) -> Path:
-        """Waits for it."""
+        """The file's local path, once it has arrived."""
         with self._changed:
             self._asked.add(file)
             self._changed.notify_all()
@@ -81,27 +90,35 @@ class Downloads:
         return has_room or self._is_stopped or not self._asked.isdisjoint(self._awaited)
 
     def _download_all(self) -> None:
-        done, shown = 0, -1
+        done, shown, downloaded = 0, -1, set[StoredFile]()
 
         def show(received: int) -> None:
             nonlocal shown
             if self._is_stopped:
                 raise _Stopped
-            if (thousandths := 1000 * (done + received) // self._total) != shown:
+            count = done + min(received, file.size)
+            if (thousandths := 1000 * count // self._total) > shown:
                 shown = thousandths
-                self._listen(Progress("download", min(done + received, self._total - 1), self._total, file.name))
+                self._listen(Progress("download", min(count, self._total - 1), self._total, file.name))
+
+        def receive(received: int) -> None:
+            downloaded.add(file)  # nothing is received of a file whose bytes the cache had under another name
+            show(received)
 
         try:
             for file in list(self._awaited):
                 with self._changed:
                     self._changed.wait_for(self._may_go_on)
                 show(0)
-                path = file.repository.fetch(file.name, show)
+                path = file.repository.fetch(file.name, receive)
                 if (done := done + file.size) == self._total:
                     self._listen(Progress("download", done, done))
                 with self._changed:
                     self._awaited.remove(file)
-                    self._held[file] = path
+                    if file in downloaded:
+                        self._held[file] = path
+                    if self._discard and self._is_stopped:  # it arrived just as the job ended
+                        self._drop_unneeded()
                     self._changed.notify_all()
         except BaseException as error:  # raised again by whoever waits for the file
             with self._changed:

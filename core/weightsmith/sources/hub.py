@@ -141,16 +141,24 @@ def _cached(name: str, file: str, revision: str | None, access: HubAccess) -> Pa
 
 
 def _silent_bar(on_bytes: Callable[[int], None] | None) -> Any:
-    """The Hub's client reports progress only through a tqdm class."""
+    """A tqdm class that tells `on_bytes` how much of one file has arrived, since the Hub's client reports no other way.
+
+    The client makes a bar only when it downloads. For Xet it makes two, of bytes received and of bytes written, so
+    the count is that of the bar which is furthest ahead.
+    """
+    furthest = 0
 
     class Bar(tqdm):
         def __init__(self, *arguments: Any, **settings: Any) -> None:
             super().__init__(*arguments, **settings | {"disable": True})  # type: ignore[no-untyped-call]
-            self.received = settings.get("initial") or 0
+            self.received = 0.0
+            self.update(settings.get("initial"))
 
         def update(self, n: float | None = 1) -> None:
+            nonlocal furthest
             self.received += n or 0
+            furthest = max(furthest, int(self.received))
             if on_bytes:
-                on_bytes(int(self.received))
+                on_bytes(furthest)
 
     return Bar

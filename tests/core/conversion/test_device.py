@@ -1,29 +1,27 @@
+"""Choosing a device, checking its memory, and the settings under which a GPU computes."""
+
+import warnings
+from contextlib import nullcontext, suppress
+from itertools import groupby
 from types import SimpleNamespace
 
-import pynvml
 import pytest
 import torch
 
+from support.checkpoints import QUICK, convert, plan
+from support.pretend_gpu import GPU, pretend_gpu
+from support.simulated import GIB, install_gpus
 from weightsmith import Refused, hardware
-from weightsmith.conversion.device import choose_device
+from weightsmith.conversion.device import choose_device, require_memory, working_on
+from weightsmith.running.runner import LoadedBlock
+
+PRODUCTS = torch.backends.cuda.matmul
 
 
 @pytest.fixture
 def driver(monkeypatch):
     """NVML with three cards, of which the last is the freest."""
-    used = [70, 30, 10]
-    calls = {
-        "nvmlInit": lambda: None,
-        "nvmlShutdown": lambda: None,
-        "nvmlDeviceGetCount": lambda: len(used),
-        "nvmlDeviceGetHandleByIndex": lambda index: index,
-        "nvmlDeviceGetMemoryInfo": lambda index: SimpleNamespace(used=used[index], total=80),
-        "nvmlDeviceGetName": lambda index: "NVIDIA H100",
-        "nvmlDeviceGetUUID": lambda index: f"GPU-card{index}",
-    }
-    for name, call in calls.items():
-        monkeypatch.setattr(pynvml, name, call)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    install_gpus(monkeypatch, 3, "NVIDIA H100", 80 * 1024)[:] = [70 * GIB, 30 * GIB, 10 * GIB]
 
 
 def test_the_freest_card_is_matched_by_uuid_and_not_by_position(driver, monkeypatch):
@@ -53,4 +51,54 @@ def test_a_gpu_that_torch_cannot_use_is_explained(cuda, visible, message, driver
 
 def test_visible_gpus_follow_the_environment(driver, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,GPU-card0")
-    assert [(card.name, card.free) for card in hardware.visible_gpus()] == [("GPU 2 H100", 70), ("GPU 0 H100", 10)]
+    found = [(card.name, card.free // GIB) for card in hardware.visible_gpus()]
+    assert found == [("GPU 2 H100", 70), ("GPU 0 H100", 10)]
+
+
+def test_an_integrated_gpu_has_the_available_ram_whatever_cuda_calls_free(llama, monkeypatch):
+    planned = plan(llama, calibration=QUICK)
+    monkeypatch.setattr(hardware, "host_memory", lambda: hardware.Memory("RAM", GIB, 121 * GIB))
+    with pretend_gpu(free=1024, is_integrated=True):
+        require_memory(planned, GPU)
+    with pretend_gpu(free=1024), pytest.raises(Refused, match="cuda:0 has"):
+        require_memory(planned, GPU)
+    monkeypatch.setattr(hardware, "host_memory", lambda: hardware.Memory("RAM", 121 * GIB - 1024, 121 * GIB))
+    with pretend_gpu(is_integrated=True), pytest.raises(Refused, match="cuda:0 has"):
+        require_memory(planned, GPU)
+
+
+@pytest.mark.parametrize(("on_gpu", "expected"), [(False, ["tf32"]), (True, ["tf32", "ieee"])])
+def test_a_caller_may_have_asked_for_tf32_and_a_gpu_still_verifies_without(on_gpu, expected, llama, out, monkeypatch):
+    run, seen = LoadedBlock.__call__, []
+    monkeypatch.setattr(LoadedBlock, "__call__", lambda *given: seen.append(PRODUCTS.fp32_precision) or run(*given))
+    monkeypatch.setattr(PRODUCTS, "fp32_precision", "tf32")
+    with pretend_gpu() if on_gpu else nullcontext():
+        convert(llama, out, format="fp8", calibration=QUICK, verify=True)
+    assert [precision for precision, _ in groupby(seen)] == expected
+    assert PRODUCTS.fp32_precision == "tf32"
+
+
+def arithmetic():
+    return {
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "fills memory": torch.utils.deterministic.fill_uninitialized_memory,
+        "times kernels": torch.backends.cudnn.benchmark,
+        "float32": PRODUCTS.fp32_precision,
+        "bfloat16 sums": PRODUCTS.allow_bf16_reduced_precision_reduction,
+        "float16 sums": PRODUCTS.allow_fp16_reduced_precision_reduction,
+    }
+
+
+def test_a_gpu_computes_repeatably_and_the_callers_settings_return_even_after_a_failure(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    before = arithmetic()
+    with pretend_gpu(), suppress(InterruptedError), working_on(GPU, None):
+        during = arithmetic()
+        raise InterruptedError
+    assert {name: value for name, value in during.items() if value} == {"deterministic": True, "float32": "ieee"}
+    assert arithmetic() == before != during
+
+
+def test_an_operation_without_a_deterministic_kernel_runs_in_silence():
+    with pretend_gpu(), warnings.catch_warnings(action="error"), working_on(GPU, None):
+        assert torch.zeros(2).put_(torch.tensor([1]), torch.ones(1)).tolist() == [0, 1]
