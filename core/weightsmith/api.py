@@ -187,7 +187,8 @@ def verify(
 
     if isinstance(found, Recipe):
         recipe = found.changed(device=device)
-        planned, path = require_workable(plan_files(recipe, open_model(recipe, access))), absolute(folder)
+        planned = require_workable(plan_files(recipe, open_model(recipe, access), is_written=True))
+        path = absolute(folder)
         command = serving_command(planned.runtime, recipe, planned.model, str(path))
         report = Report.load(path).model_copy(update={"model": recipe.model, "output": str(path), "command": command})
         report, is_its_source = report.with_quality(verify_folder(planned, path, text_path, access, on_event)), True

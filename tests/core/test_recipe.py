@@ -31,7 +31,7 @@ def load(tmp_path, content):
     ],
 )
 def test_a_recipe_as_people_save_it_equals_the_clean_one(content, tmp_path):
-    expected = Recipe(model="owner/name", format="int4_awq", tp=2, calibration={"samples": 8})
+    expected = Recipe(version=1, model="owner/name", format="int4_awq", tp=2, calibration={"samples": 8})
     assert load(tmp_path, content) == expected
 
 
@@ -47,7 +47,7 @@ def test_a_recipe_as_people_save_it_equals_the_clean_one(content, tmp_path):
         (CLEAN.replace("int4_awq", "int4_awk"), "line 3: format cannot be 'int4_awk'. Did you mean int4_awq?"),
         (CLEAN.replace("tp: 2", "tp: 0"), "line 4: tp cannot be '0'"),
         (CLEAN + "tp: 4\n", "line 7: 'tp' is given twice"),
-        (CLEAN.replace("version: 1", "version: 2"), "upgrade it"),
+        (CLEAN.replace("version: 1", "version: 99"), "upgrade it"),
         ("format: fp8\n", "'model' is missing"),
         ("model: [unclosed\n", "not valid YAML"),
         ("just words\n", "is not a recipe"),

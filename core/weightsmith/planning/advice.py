@@ -126,7 +126,7 @@ class Offer:
             return f"{needs} {size(stage.total)}: {parts}."
         ending = (
             "That fits.",
-            f"That is tight: servers keep {1 - USABLE_SHARE:.0%} free unless told otherwise.",
+            f"That is tight: some servers keep {1 - USABLE_SHARE:.0%} free by default.",
             f"That is {size(stage.total - capacity)} too much.",
         )
         return f"{needs} {size(stage.total)} of {size(capacity)}: {parts}. {ending[self.shortfall]}"

@@ -41,7 +41,7 @@ def model_card(recipe: Recipe, model: Model, runtime: RuntimeName | None, share:
     lines = (
         *("---", *origin, f"tags: [weightsmith, {recipe.format}]", "---", ""),
         *(f"# {name} in {recipe.format}", ""),
-        *((loads_in, "") if loads_in else ()),
+        *((f"This folder loads in {loads_in}.", "") if loads_in else ()),
         *(("In this folder, run:", "", f"    {printable(command)}", "") if command else ()),
         *("| Setting | Value |", "|---|---|", *(f"| {key} | {value} |" for key, value in facts.items() if value), ""),
         _quality_table(None),

@@ -12,6 +12,7 @@ from ..recipe import Recipe, TargetName
 from ..sources.model import Model
 from ..wording import listed
 from .choices import excluded_linears
+from .limits import Limit, limits
 from .runtimes import Runtime, Support
 
 
@@ -20,6 +21,7 @@ class Fit:
     runtime: Runtime
     recipe: Recipe
     model: Model
+    is_mix: bool = False  # the recipe's format is one of several in the checkpoint
 
     @property
     def family(self) -> Family:
@@ -50,8 +52,19 @@ class Fit:
         return needs
 
     @cached_property
+    def limits(self) -> list[Limit]:
+        """The runtime's known faults that this recipe would meet."""
+        own = (limit for limit in limits().values() if limit.runtime == self.runtime.name)
+        facts = self.recipe, self.family.name, self.model.architecture
+        return [limit for limit in own if limit.applies(*facts, is_mix=self.is_mix)]
+
+    @cached_property
     def targets(self) -> list[TargetName]:
         """The targets in which the runtime loads all that is asked for, the preferred first."""
+        return [name for name in self._listed_targets if not any(name in limit.targets for limit in self.limits)]
+
+    @cached_property
+    def _listed_targets(self) -> list[TargetName]:
         first, *others = (support.targets if support else () for support in self.needs.values())
         found = [
             name for name in first if all(name in other for other in others) and self.recipe.target in (None, name)
@@ -61,9 +74,28 @@ class Fit:
 
     @cached_property
     def obstacle(self) -> str | None:
-        """The first; each check counts on those before it."""
-        checks = (self._architecture_obstacles, self._format_obstacles, self._loader_obstacles, self._kernel_obstacles)
+        """The first reason that the runtime cannot serve the recipe. Each check counts on those before it."""
+        checks = (
+            self._architecture_obstacles,
+            self._format_obstacles,
+            self._loader_obstacles,
+            self._kernel_obstacles,
+            lambda: (limit.because for limit in self.limits if not (limit.targets and self.targets)),
+        )
         return next((f"{self.runtime.title} {obstacle}." for check in checks for obstacle in check()), None)
+
+    @property
+    def has_dropped_the_model(self) -> bool:
+        """Whether a limit rules the model out whatever the settings."""
+        floats = Fit(self.runtime, Recipe(model=self.recipe.model, format="full_prec"), self.model)
+        return bool(floats.limits)
+
+    @property
+    def tested_with(self) -> str:
+        """Whether weightsmith's tests load such files with this runtime, in the words that the plan uses."""
+        runtime, family = self.runtime, self.family
+        is_tested = not family.is_general if runtime.is_transformers else family.name in runtime.tested_families
+        return f"tested with {runtime.title} {runtime.release}" if is_tested else "not tested"
 
     @property
     def _takes_ranks(self) -> bool:
@@ -84,7 +116,7 @@ class Fit:
         recipe = self.recipe
         if lacking := [what for what, support in self.needs.items() if support is None]:
             yield f"does not load {listed(lacking)}"
-        if not self.targets:
+        if not self._listed_targets:
             where = f"from the {recipe.target} target" if recipe.target else "together"
             yield f"does not load {listed(self.needs, 'and')} {where}"
         if recipe.target and not recipe.runtime and recipe.format in self.runtime.needs_own_files:
@@ -118,7 +150,8 @@ class Fit:
         hidden = self.model.architecture.hidden
         for what, support in self.needs.items():
             assert support
-            if capability and support.on(capability) == "no":
+            is_too_old = what != "full_prec" and (capability or 0) < self.runtime.oldest_for_codes
+            if capability and (is_too_old or support.on(capability) == "no"):
                 yield f"has no kernel for {what} on {recipe.gpu}"
             if support.dtype not in (None, recipe.dtype):
                 yield f"loads {what} only with --dtype {support.dtype}"

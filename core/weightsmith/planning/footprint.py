@@ -18,7 +18,7 @@ from .mixing import loadable_mixes
 
 Verdict = Literal["fits", "tight", "too big"]
 DEFAULT_CONTEXT, DEFAULT_CONCURRENCY = 8192, 4
-USABLE_SHARE = 0.9  # what servers take of a card unless told otherwise
+USABLE_SHARE = 0.9  # of a card; TensorRT-LLM and SGLang take about this much by default, and vLLM takes more
 # The reserve: CUDA's context and kernels, buffers for talking to other GPUs, and the activations of one step.
 _CONTEXT_BYTES, _LINK_BYTES, _TOKENS_IN_A_STEP = GIB, GIB // 2, 8192
 _SCALE_BYTES = {"e4m3": 1, "e8m0": 1, "float16": 2, "bfloat16": 2, "float32": 4}

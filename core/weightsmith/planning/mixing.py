@@ -35,9 +35,12 @@ class Group:
 Losses = Mapping[Group, Mapping[FormatName, float]]
 
 
-def best_mix(recipe: Recipe, model: Model) -> tuple[RuntimeName, TargetName, Ladder] | Problem:
-    """Or the one that has the formats which the recipe lists."""
+def best_mix(recipe: Recipe, model: Model, *, is_written: bool) -> tuple[RuntimeName, TargetName, Ladder] | Problem:
+    """The best mix that a runtime loads, or else the one that has the formats which the recipe lists."""
     chosen = set(recipe.layer_formats.values())
+    if is_written and recipe.runtime and recipe.target and not any(loadable_mixes(recipe, model)):
+        ladder = next((ladder for ladder in _LADDERS if chosen <= {*ladder, "full_prec"}), _LADDERS[0])
+        return recipe.runtime, recipe.target, (*ladder, "full_prec")
     mixes = sorted(loadable_mixes(recipe, model), key=lambda mix: not chosen <= set(mix[2]))
     if model.architecture.draft:
         return Problem("A draft takes no mix of formats.", "Name one --format.")
@@ -56,7 +59,7 @@ def loadable_mixes(recipe: Recipe, model: Model) -> Iterator[tuple[RuntimeName, 
     names = candidate_runtimes(recipe)
     for name in names:
         for ladder in dict.fromkeys((_FLOAT_LADDER,) * is_blackwell + _LADDERS):
-            fits = [Fit(RUNTIMES[name], recipe.changed(format=rung), model) for rung in ladder]
+            fits = [Fit(RUNTIMES[name], recipe.changed(format=rung), model, is_mix=True) for rung in ladder]
             common = [target for target in fits[0].targets if all(target in fit.targets for fit in fits)]
             if common and common[0] != "trtllm-ranks" and not any(fit.obstacle for fit in fits):
                 yield name, common[0], (*ladder, "full_prec")

@@ -1,7 +1,7 @@
 """The one plan that the wizard, `weightsmith plan` and the engine all use."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ from .mixing import Mix, best_mix
 from .output import default_output, output_problems
 from .privacy import without_origins
 from .rewrite import Rewrite, inherited, keeps_numbers, settle_rewrite
-from .route import choose_route, only_dtype
+from .route import choose_route, loaders, only_dtype
 from .scales import given_scale_problems, settle_scales
 from .serving import serving_command
 from .shares import quantized_parameters, share_notes, share_problems
@@ -88,7 +88,8 @@ class Plan:
 
     @property
     def loads_in(self) -> str | None:
-        return None
+        """The runtimes that load the files, in words, each with whether that was tested."""
+        return loaders(self.recipe, self.model, self.runtime) if self.layout else None
 
     def card(self) -> bytes:
         """The model card, with nothing measured yet."""
@@ -160,16 +161,17 @@ def require_workable(plan: Plan) -> Plan:
     return plan
 
 
-def plan_files(recipe: Recipe, model: Model, *, only_problems: bool = False) -> Plan:
+def plan_files(recipe: Recipe, model: Model, *, only_problems: bool = False, is_written: bool = False) -> Plan:
     """The part of the plan that holds on any machine and at any time, which is all that reading the files needs.
 
     `only_problems` skips the layout, which takes a second for a model with thousands of experts.
+    `is_written` is for files that exist already: they can be read even if their runtime is now known to fail on them.
     """
     asked, recipe = recipe, inherited(recipe, model)
     if recipe.format == "auto":
-        plan = _plan_mix(recipe, model, only_problems=only_problems)
+        plan = _plan_mix(recipe, model, only_problems=only_problems, is_written=is_written)
     else:
-        plan = _plan_format(recipe.changed(layer_formats={}), model, only_problems=only_problems)
+        plan = _plan_format(recipe.changed(layer_formats={}), model, only_problems=only_problems, is_written=is_written)
         plan.warnings += ["layer_formats has no effect unless the format is auto."] * bool(recipe.layer_formats)
     if recipe.max_size and plan.weight_bytes > recipe.max_size:
         cause = f"The weights would take {size(plan.weight_bytes)}, more than the {size(recipe.max_size)} allowed."
@@ -179,13 +181,13 @@ def plan_files(recipe: Recipe, model: Model, *, only_problems: bool = False) -> 
     return plan
 
 
-def _plan_mix(recipe: Recipe, model: Model, *, only_problems: bool) -> Plan:
+def _plan_mix(recipe: Recipe, model: Model, *, only_problems: bool, is_written: bool) -> Plan:
     """Planned as its lowest format, since that sets the groups and the padding; then with each linear's own."""
-    if isinstance(found := best_mix(recipe, model), Problem):
+    if isinstance(found := best_mix(recipe, model, is_written=is_written), Problem):
         return Plan(recipe, model, problems=[*model.problems, found])
     runtime, target, ladder = found
     lowest = recipe.changed(format=ladder[0], runtime=runtime, target=target, layer_formats={})
-    plan = _plan_format(lowest, model, only_problems=only_problems)
+    plan = _plan_format(lowest, model, only_problems=only_problems, is_written=is_written)
     plan.recipe = plan.recipe.changed(format="auto", layer_formats=recipe.layer_formats)
     if not (plan.layout and plan.request):
         return plan
@@ -201,7 +203,7 @@ def _plan_mix(recipe: Recipe, model: Model, *, only_problems: bool) -> Plan:
     return plan
 
 
-def _plan_format(recipe: Recipe, model: Model, *, only_problems: bool) -> Plan:
+def _plan_format(recipe: Recipe, model: Model, *, only_problems: bool, is_written: bool) -> Plan:
     plan = Plan(recipe, model, problems=list(model.problems))
     plan.warnings += (*model.source.warnings, *model.architecture.warnings)
     plan.notes += (*model.source.notes, *model.architecture.notes)
@@ -209,6 +211,8 @@ def _plan_format(recipe: Recipe, model: Model, *, only_problems: bool) -> Plan:
     recipe = _pinned(choices.without(recipe, idle), plan)
 
     route = choose_route(recipe, model)
+    if is_written:
+        route = replace(route, problems=[])
     target, plan.runtime = TARGETS[route.target], route.runtime
     idle += choices.idle_target_options(recipe, target)
     # A target named alone stays alone, so that the saved recipe is again warned about rather than refused.

@@ -32,6 +32,8 @@ def choose_route(recipe: Recipe, model: Model) -> Route:
     fits = {name: Fit(runtime, recipe, model) for name, runtime in RUNTIMES.items()}
     working = [name for name, fit in fits.items() if fit.obstacle is None]
     allowed = candidate_runtimes(recipe)
+    if not recipe.runtime and any(fits[name].has_dropped_the_model for name in allowed):
+        allowed = [*allowed, "transformers"]
     if chosen := next((name for name in allowed if name in working), None):
         fit = fits[chosen]
         route = Route(chosen, fit.targets[0], warnings=list(fit.cautions()))
@@ -58,11 +60,24 @@ def choose_route(recipe: Recipe, model: Model) -> Route:
     return route
 
 
+def loaders(recipe: Recipe, model: Model, runtime: RuntimeName | None) -> str:
+    """The runtimes that load a planned recipe's files, each with whether that was tested. Its own comes first."""
+    is_mix = recipe.format == "auto"
+    recipe = recipe.changed(format="full_prec") if is_mix else recipe
+    fits = [Fit(RUNTIMES[runtime], recipe, model)] if runtime else []
+    if not (is_mix or model.architecture.draft):  # the configs of these are written for one runtime
+        unnamed = recipe.changed(runtime=None)
+        others = (Fit(other, unnamed, model) for other in RUNTIMES.values() if other.name != runtime)
+        fits += [fit for fit in others if fit.obstacle is None]
+    names = listed((f"{fit.runtime.title} ({fit.tested_with})" for fit in fits), "and") if fits else "no known runtime"
+    return names if is_mix or any(fit.runtime.is_transformers for fit in fits) else f"{names}, but not transformers"
+
+
 def _way_out(fit: Fit, working: list[RuntimeName]) -> str:
     def obstacle(**changes: object) -> str | None:
         return Fit(fit.runtime, fit.recipe.model_copy(update=changes), fit.model).obstacle
 
-    ways = []
+    ways = [limit.instead for limit in fit.limits if limit.instead and limit.because in (fit.obstacle or "")]
     if (native := fit.model.family.native) and not fit.recipe.native and not obstacle(native=True):
         ways.append(f"--native, which writes it as {native.title}")
     for key in ("lm_head", "kv_cache"):
@@ -72,7 +87,7 @@ def _way_out(fit: Fit, working: list[RuntimeName]) -> str:
         ways.append("--medusa-heads 0")
     if fit.recipe.target and not obstacle(target=None):
         ways.append(f"--target {Fit(fit.runtime, fit.recipe.changed(target=None), fit.model).targets[0]}")
-    if not obstacle(tp=1, pp=1):
+    if not obstacle(tp=1, pp=1) and "--pp 1" not in ways:
         ways.append("--tp 1 --pp 1")
     if working:
         ways.append(f"--runtime {listed(working)}")

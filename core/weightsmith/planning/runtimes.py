@@ -25,6 +25,7 @@ GENERATIONS = {
 Verdict = Literal["yes", "no", "weights only", "unknown"]
 _VERDICTS: dict[str, Verdict] = {"Y": "yes", "N": "no", "W": "weights only", "?": "unknown"}
 _FILE = Path(__file__).with_name("runtimes.toml")
+Flag = Literal["tp", "pp", "context_length", "concurrency", "kv_cache", "draft", "medusa", "remote_code"]
 
 
 def generation_of(capability: int | None) -> str | None:
@@ -62,6 +63,10 @@ class Runtime:
     # Either of these shows that it is installed.
     command: str = ""
     package: str = ""
+    serve: tuple[str, ...] = ()  # the words that start its command
+    flags: Mapping[Flag, tuple[str, ...]] = field(default_factory=dict)  # the words for each setting that it takes
+    tested_families: tuple[str, ...] = ()  # those that `make test-runtimes` loads with this release
+    oldest_for_codes: int = 0  # the lowest capability on which it runs any quantized format
     splits: bool = True  # serves one model on several GPUs
     cache_alone: tuple[TargetName, ...] = ("modelopt", "compressed-tensors", "trtllm-ranks")
     # For a model with experts: the formats that it loads in fewer targets, or in none.

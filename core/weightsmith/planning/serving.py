@@ -1,10 +1,13 @@
-"""The command that serves or builds a finished checkpoint."""
+"""The command that serves or builds a finished checkpoint. Each runtime's words for it are in runtimes.toml."""
 
 import json
 import shlex
 
+from ..local_inputs import checksum_in
 from ..recipe import Recipe, RuntimeName
 from ..sources.model import Model
+from .footprint import Load
+from .runtimes import RUNTIMES, Flag
 
 _DRAFT_TOKENS = 3
 _LOAD_IN_TRANSFORMERS = (
@@ -13,41 +16,33 @@ _LOAD_IN_TRANSFORMERS = (
 
 
 def serving_command(runtime: RuntimeName | None, recipe: Recipe, model: Model, folder: str) -> str | None:
-    def sizes(tp_flag: str, pp_flag: str) -> list[str]:
-        return [word for flag, n in ((tp_flag, recipe.tp), (pp_flag, recipe.pp)) if n > 1 for word in (flag, str(n))]
-
-    cache = ["--kv-cache-dtype", "fp8_e4m3"] if recipe.kv_cache else []
-    served, guessing = recipe.base_model or folder, _speculation(recipe, folder)
-    commands: dict[RuntimeName | None, list[str]] = {
-        "trtllm": ["trtllm-serve", folder, *sizes("--tp_size", "--pp_size")],
-        "trtllm-engine": ["trtllm-build", "--checkpoint_dir", folder, "--output_dir", f"{folder}-engine"],
-        "vllm": ["vllm", "serve", served, *sizes("--tensor-parallel-size", "--pipeline-parallel-size"), *cache],
-        "sglang": [
-            "python",
-            "-m",
-            "sglang.launch_server",
-            "--model-path",
-            served,
-            *sizes("--tp-size", "--pp-size"),
-            *cache,
-        ],
-        "edge-llm": ["tensorrt-edgellm-export", folder, f"{folder}-onnx"],
-    }
-    if runtime == "transformers":
+    """The shell command for the checkpoint in `folder`, with the context length that the plan sized the cache for."""
+    if runtime is None:
+        return None
+    facts = RUNTIMES[runtime]
+    if facts.is_transformers:
         return f'python -c "{_LOAD_IN_TRANSFORMERS}" {shlex.quote(folder)}'
-    # The runtime reads such a model's config or tokenizer with the publisher's code, which lies in the folder.
-    needs_code = model.family.tokenizer or (model.family.native and not recipe.native)
-    trust = {"trtllm": ["--trust_remote_code"], "vllm": ["--trust-remote-code"], "sglang": ["--trust-remote-code"]}
-    more = [*guessing.get(runtime, []), *(trust.get(runtime or "", []) if needs_code else [])]
-    return shlex.join(commands[runtime] + more) if runtime else None
+    base = "PATH_OF_BASE_MODEL" if checksum_in(recipe.base_model) else recipe.base_model
+    # A draft is served beside its base model. What a runtime builds from the folder goes next to the folder.
+    places = {"folder": folder, "model": base or folder, "stem": "../model" if folder == "." else folder}
+    words = [word.format(**places) for word in facts.serve]
+    for flag, value in _settings(recipe, model, folder).items():
+        words += (word.format(value, **places) for word in facts.flags.get(flag, ()) if value)
+    return shlex.join(words)
 
 
-def _speculation(recipe: Recipe, folder: str) -> dict[RuntimeName | None, list[str]]:
-    """An EAGLE-3 draft is served beside its base model; Medusa heads are built into the engine."""
-    if not recipe.base_model:
-        return {"trtllm-engine": ["--speculative_decoding_mode", "medusa"]} if recipe.draft_length else {}
-    settings = {"method": "eagle3", "model": folder, "num_speculative_tokens": _DRAFT_TOKENS}
+def _settings(recipe: Recipe, model: Model, folder: str) -> dict[Flag, object]:
+    """The value of each flag. One that is false is left out of the command."""
+    speculation = {"method": "eagle3", "model": folder, "num_speculative_tokens": _DRAFT_TOKENS}
     return {
-        "vllm": ["--speculative-config", json.dumps(settings, separators=(",", ":"), ensure_ascii=False)],
-        "sglang": ["--speculative-algorithm", "EAGLE3", "--speculative-draft-model-path", folder],
+        "tp": recipe.tp > 1 and recipe.tp,
+        "pp": recipe.pp > 1 and recipe.pp,
+        # The servers refuse to start with more than the model's own limit.
+        "context_length": min(Load.of(recipe, model).context_length, model.positions),
+        "concurrency": recipe.concurrency,
+        "kv_cache": recipe.kv_cache,
+        "draft": recipe.base_model and json.dumps(speculation, separators=(",", ":"), ensure_ascii=False),
+        "medusa": recipe.draft_length,
+        # The runtime reads such a model's config or tokenizer with the publisher's code, which lies in the folder.
+        "remote_code": model.family.tokenizer or (model.family.native and not recipe.native),
     }

@@ -42,7 +42,7 @@ def test_planning_and_the_wizard_import_no_heavy_library(llama):
         ({"tp": 2}, "9 attention heads do not divide among 2 GPUs. TP sizes that work: 1, 3."),
         ({"tp": 2, **RANKS}, "TP sizes that work: 1, 3."),
         ({"pp": 31}, "more stages than the model's 30 layers"),
-        ({"format": "int4_awq", "group_size": 128}, "Group sizes that work: 64."),
+        ({"format": "int4_awq", "group_size": 128}, "Group sizes that work: 64, 32."),
         ({"format": "w4a8_awq", **RANKS}, "Use --target modelopt"),
         ({"format": "mxfp8", **RANKS}, "Rank files cannot hold mxfp8. Use --target modelopt."),
         ({"format": "int8_sq", "runtime": "trtllm"}, "does not load int8_sq. Use --runtime vllm"),
@@ -78,9 +78,8 @@ def test_a_refusal_names_its_cause_and_its_fix(settings, message, nine_heads):
 
 
 def test_the_default_runtime_is_one_whose_groups_fit(nine_heads):
-    planned = plan(edit_config(nine_heads, hidden_size=288), format="int4_awq")
+    planned = plan(edit_config(nine_heads, hidden_size=288), format="int4_awq", version=1)
     assert (planned.ok, planned.runtime, planned.recipe.group_size) == (True, "vllm", 32)
-    assert any("multiples of 128" in warning for warning in planned.warnings)
 
 
 def test_every_problem_is_listed_at_once(nine_heads):
@@ -100,15 +99,18 @@ def test_a_rope_type_that_rank_files_cannot_express_is_refused(nine_heads):
 @pytest.mark.parametrize(
     ("family", "settings", "route"),
     [
-        ("llama", {}, ("trtllm", "modelopt")),
+        ("llama", {}, ("vllm", "compressed-tensors")),
+        ("llama", {"runtime": "sglang"}, ("sglang", "compressed-tensors")),
+        ("llama", {"version": 1}, ("trtllm", "modelopt")),
+        ("llama", {"version": 1, "runtime": "vllm"}, ("vllm", "modelopt")),
         ("llama", {"format": "int8_sq"}, ("vllm", "compressed-tensors")),
         ("llama", {"kv_cache": "int8"}, ("trtllm-engine", "trtllm-ranks")),
-        ("llama", {"gpu": "A100"}, ("vllm", "modelopt")),
+        ("llama", {"gpu": "A100", "version": 1}, ("vllm", "modelopt")),
         ("llama", {"format": "int4_awq", "runtime": "vllm"}, ("vllm", "compressed-tensors")),
         ("llama", {"format": "full_prec", "kv_cache": "fp8", "runtime": "vllm"}, ("vllm", "compressed-tensors")),
         ("llama", {"format": "full_prec", "lm_head": "fp8", "runtime": "sglang"}, ("sglang", "compressed-tensors")),
         ("llama", {"format": "int4_wo", "target": "modelopt"}, ("edge-llm", "modelopt")),
-        ("gpt2", {}, ("vllm", "modelopt")),
+        ("gpt2", {}, ("vllm", "compressed-tensors")),
         ("gpt2", {"format": "int4_awq", "target": "modelopt"}, (None, "modelopt")),
     ],
 )
@@ -123,7 +125,7 @@ def test_the_runtime_picks_the_target(family, settings, route, request):
         ({"format": "mxfp8", "calibration": {"samples": 4}}, "mxfp8 needs no calibration"),
         ({"group_size": 64}, "--group-size has no effect on fp8"),
         ({"method": "gram"}, "--method has no effect on fp8"),
-        ({"parallel_embedding": True}, "--parallel-embedding has no effect on the modelopt target"),
+        ({"parallel_embedding": True}, "--parallel-embedding has no effect on the compressed-tensors target"),
         ({"embedding_sharding_dim": 1, **RANKS}, "without --parallel-embedding"),
         ({"format": "int4_wo", "group_size": 64, **RANKS}, "one scale for each row"),
         ({"calibration": {"split": "test"}}, "--calib-split has no effect"),
