@@ -20,6 +20,7 @@ from support.families import VOCABULARY, build_case
 from support.models import random_tokens, save_tiny, save_tokens
 from weightsmith import Refused
 from weightsmith.conversion import engine
+from weightsmith.conversion.calibrator import Calibrator
 from weightsmith.sources.tensors import SourceWeights
 
 
@@ -29,17 +30,31 @@ def odd(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("odd"), hidden_size=128, intermediate_size=208, tie_word_embeddings=True)
 
 
-def test_each_row_is_what_that_conversion_reports_and_the_weights_are_read_once(odd, monkeypatch):
+@pytest.mark.parametrize(
+    ("runtime", "formats"),
+    [("vllm", ["FP8", "int4-awq", "int8_wo", "nvfp4", "int8_sq"]), ("trtllm", ["int4_awq", "w4a8_awq", "fp8"])],
+)
+def test_each_row_is_what_that_conversion_reports_and_the_weights_are_read_once(runtime, formats, odd, monkeypatch):
+    """The figures are equal and not merely close, since one last bit in a statistic can tip many roundings."""
     read, blocks = SourceWeights.read, []
     monkeypatch.setattr(SourceWeights, "read", lambda *given: blocks.append(given[1].layer) or read(*given))
-    rows = weightsmith.compare(recipe_for(odd, calibration=QUICK), ["FP8", "int4-awq", "int8_wo", "nvfp4", "int8_sq"])
+    rows = weightsmith.compare(recipe_for(odd, runtime=runtime, calibration=QUICK), formats)
     assert [layer for layer in blocks if layer is not None] == [0, 1]
     for row in rows:
         report = weightsmith.convert(row.plan.recipe.changed(verify=True), row.plan.recipe.format)
-        assert row.plan.weight_bytes == report.weight_bytes
-        assert (row.quality.kl, row.quality.perplexity, row.quality.top1) == pytest.approx(
-            (report.quality.kl, report.quality.perplexity, report.quality.top1), rel=0.02
-        )
+        assert (row.plan.weight_bytes, row.quality) == (report.weight_bytes, report.quality)
+
+
+@pytest.mark.parametrize(
+    ("formats", "passes"), [(["fp8", "nvfp4", "int8_sq"], 1), (["fp8", "int4_awq", "nvfp4"], 2), (["int8_wo"], 0)]
+)
+def test_formats_that_are_padded_alike_share_a_calibration_pass(formats, passes, odd, monkeypatch):
+    measure, layers = Calibrator.measure, []
+    monkeypatch.setattr(
+        Calibrator, "measure", lambda *given, **named: layers.append(given[2].layer) or measure(*given, **named)
+    )
+    weightsmith.compare(recipe_for(odd, calibration=QUICK), formats)
+    assert layers.count(0) == passes
 
 
 def test_a_format_that_cannot_work_stops_the_comparison_by_name(odd):
@@ -68,7 +83,7 @@ def test_the_layer_that_matters_gets_the_bits_and_transformers_loads_the_mix(lou
 
 
 def test_the_saved_recipe_replays_without_searching(llama, tmp_path, out, monkeypatch):
-    convert(llama, out, format="auto", max_size=halfway(llama), calibration=QUICK)
+    convert(llama, out, format="auto", runtime="trtllm", max_size=halfway(llama, runtime="trtllm"), calibration=QUICK)
     recipe, layers = (
         weightsmith.load_recipe(out),
         read_json(out / "hf_quant_config.json")["quantization"]["quantized_layers"],
@@ -101,7 +116,7 @@ def test_experts_stay_uniform_and_blackwell_gets_its_own_formats(tmp_path, out):
         kinds = {
             t.dtype
             for name, t in tensors.items()
-            if f".{layer}.block_sparse_moe.experts" in name and name.endswith("weight")
+            if f".{layer}.block_sparse_moe.experts" in name and name.endswith(("weight", "weight_packed"))
         }
         assert kinds in ({torch.uint8}, {torch.float8_e4m3fn})
 

@@ -1,7 +1,5 @@
 """What one pass over the samples measures about a linear's input, and about the KV cache."""
 
-import copy
-
 import torch
 from torch import Tensor, nn
 
@@ -64,17 +62,6 @@ class InputStatistics:
             team.add_up(lower := self._lower_half())
             team.add_up(self._squares)
             self._lower, self._waiting = lower.to(self._home), []
-
-    def widened(self, width: int) -> "InputStatistics":
-        """As if the input had that many channels, the further ones silent."""
-        if not (more := width - len(self.peak)):
-            return self
-        wider = copy.copy(self)
-        wider.peak, wider._squares, wider._sample, *wider._waiting = (
-            nn.functional.pad(values, (0, more)) for values in (self.peak, self._squares, self._sample, *self._waiting)
-        )
-        wider._lower = None if self._lower is None else nn.functional.pad(self._lower, (0, more, 0, more))
-        return wider
 
     def gram(self, order: Tensor) -> Tensor:
         """A new matrix, with its channels in that order."""
