@@ -75,7 +75,9 @@ def start_of(file: DataFile) -> str:
     with _bytes_of(file) as raw, as_text(raw) as stream:
         text = stream.read(_START_LETTERS)
     if "\0" in text:
-        raise Refused(f"{file.path} is a binary file.", "Give text, a table, or a folder of them.")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        cause = f"{file.path} is a binary file, going by the NUL character in its line {line}."
+        raise Refused(cause, "Give text, a table, or a folder of them. If it is text, remove that character.")
     return text
 
 

@@ -167,6 +167,7 @@ def test_parquet_files_and_dataset_folders_are_read(tmp_path):
         ("a.jsonl", "[" * 10**5, "nested too deeply"),
         ("a.jsonl", gzip.compress(JSONL.encode(), mtime=0), "is compressed. Unpack it"),
         ("a.bin", b"ELF\2\1\1\0\0\0", "is a binary file"),
+        ("a.csv", "text\nfirst\nsecond\0\n", "NUL character in its line 3"),
         ("a.txt", "version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS pointer"),
         ("a.txt", b"caf\xe9 au lait", "Save it as UTF-8"),
         ("a.parquet", b"not parquet", "not a readable Parquet file"),
