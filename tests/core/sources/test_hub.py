@@ -28,7 +28,7 @@ def served(hub, own_llama):
 
 def test_the_plan_is_exact_without_weights_and_the_job_fetches_only_what_it_needs(served, out):
     planned = json.loads(weightsmith("plan", NAME, *QUICKLY, "--json").stdout)
-    assert served.downloads == ["config.json"]
+    assert served.downloads == ["config.json", "tokenizer_config.json"]
 
     weightsmith("convert", NAME, "-o", out, *QUICKLY)
     assert planned["files"] == {name: (out / name).stat().st_size for name in planned["files"]}
