@@ -67,8 +67,9 @@ def test_convert_run_and_verify_agree_in_a_folder_with_an_awkward_name(llama, tm
     out = tmp_path / "[bold] it's ünï [/x]".replace("/", "")
     result = weightsmith("convert", llama, "-o", out, "--calib-samples", 4, "--save-recipe", "saved.yaml", "--json")
     report = json.loads(result.stdout)
-    assert report == read_json(out / "weightsmith-report.json")
-    assert shlex.split(report["command"]) == ["trtllm-serve", str(out)]
+    public = dict.fromkeys(("model", "output", "command"))  # the saved report names no path
+    assert report | public == read_json(out / "weightsmith-report.json") | public
+    assert shlex.split(report["command"]) == ["vllm", "serve", str(out), "--max-model-len", "64"]
     assert "Convert  100%" in result.stderr
 
     weightsmith("run", "saved.yaml", "-o", "again")

@@ -27,8 +27,8 @@ def test_enter_alone_leads_to_a_verified_fp8_checkpoint(llama, tmp_path):
         await user.sees("Safe to close")
         await user.sees("The checkpoint is ready", seconds=600)
         report = read_json(tmp_path / f"{llama.name}-fp8" / "weightsmith-report.json")
-        assert (report["format"], report["runtime"]) == ("fp8", "trtllm")
-        await user.sees(f"KL {report['quality']['kl']:.4f}", "trtllm-serve")
+        assert (report["format"], report["runtime"]) == ("fp8", "vllm")
+        await user.sees(f"KL {report['quality']['kl']:.4f}", "vllm serve")
 
     assert drive(str(llama), script).job.state == "done"
 
@@ -109,12 +109,12 @@ def test_an_unavailable_runtime_says_why_and_another_offers_the_native_form(gpt2
     async def lacking(user):
         await user.enters_until("Which program")
         assert "> vLLM" in user.text
-        await user.presses("up", "enter")
+        await user.presses("down", "down", "enter")
         await user.sees("TensorRT-LLM has no GPT-2 architecture", "Which program")
 
     async def native(user):
         await user.enters_until("Which program")
-        assert "> TensorRT-LLM written as Llama" in user.text
+        assert "> vLLM written as Llama" in user.text
         await user.presses("enter")
         assert user.recipe.native
 
@@ -150,8 +150,7 @@ def _at_review(script):
 
 def test_a_recipe_is_edited_from_its_review_and_shown_with_its_command(llama, tmp_path):
     out = tmp_path / "it's [taken]"
-    out.mkdir()
-    (out / "kept").touch()
+    convert(Recipe(model=str(llama), format="full_prec", verify=False), out)
 
     async def script(user):
         await user.sees("already exists", "the Output row")
@@ -184,7 +183,7 @@ def test_a_recipe_is_edited_from_its_review_and_shown_with_its_command(llama, tm
         ]
 
     drive(Recipe(model=str(llama), output=str(out)), _at_review(script), LARGE)
-    assert (out / "kept").exists()
+    assert (out / "model.safetensors").exists()
 
 
 def test_a_machine_that_is_too_small_asks_before_it_starts(llama, monkeypatch):
@@ -228,7 +227,7 @@ def test_keys_that_come_before_the_rows_are_kept(llama):
         await user.pilot.press("down", "enter")
         user.app.screen.reload()
         await user.sees("Which kind of GPU")
-        assert user.recipe.runtime == "vllm"
+        assert user.recipe.runtime == "sglang"
 
     drive(str(llama), script)
 
@@ -236,6 +235,7 @@ def test_keys_that_come_before_the_rows_are_kept(llama):
 def test_every_key_of_a_recipe_is_reachable():
     asked_by_steps = {"model", "runtime", "gpu", "context_length", "concurrency", "tp", "pp", "format", "output"}
     written_by_a_run = {"version", "made_with", "calibration", "sha256", "layer_formats", "smaller_batches"}
+    written_by_a_run.add("checksums")
     keys = {setting.key for setting in options.settings_of(Draft(None, HubAccess()))}
     assert {*Recipe.model_fields, *Calibration.model_fields} - keys <= asked_by_steps | written_by_a_run
 
@@ -290,7 +290,7 @@ def test_a_plan_that_is_refused_at_once_has_the_same_keys(capsys):
     assert (printed["ok"], printed["serving"], printed["converting"]) == (False, None, None)
 
 
-@pytest.mark.parametrize(("gpu", "doubts"), [("V100", True), ("sm90", False)])
+@pytest.mark.parametrize(("gpu", "doubts"), [("sm107", True), ("sm90", False)])
 def test_the_advice_says_where_no_kernel_is_known(gpu, doubts, llama, capsys):
     cli.main(["plan", str(llama), "--runtime", "vllm", "--gpu", gpu, "--json"], standalone_mode=False)
     reason = json.loads(capsys.readouterr().out)["serving"]["recommended_format"]["reason"]

@@ -87,7 +87,7 @@ def test_the_start_screen_lists_jobs_shows_a_failure_resumes_and_clears(llama, t
         await user.sees("OSError: no space")
         await user.presses("escape", "escape")
         await user.chooses("interrupted")
-        await user.sees("INT8 weights", "An unfinished output is there")
+        await user.sees("INT8 weights", "A stopped job left finished layers")
         user.app.show_jobs()
         await user.settles()
         await user.chooses("partial")

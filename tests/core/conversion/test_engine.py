@@ -37,11 +37,13 @@ def test_every_format_in_every_target_stays_near_transformers_logits(format, tar
 
 def test_the_reported_quality_is_what_transformers_gives(llama, tmp_path, out):
     convert(llama, out, format="int4_wo", runtime="transformers")
+    tokenizer = AutoTokenizer.from_pretrained(llama)
     text = " ".join(f"Ship {n} left the harbour at dawn." for n in range(200))
+    text = tokenizer.decode(tokenizer(text).input_ids[: 8 * 64 + 20])  # of a longer text, a sample would be drawn
     (tmp_path / "text.txt").write_text(text)
     quality = weightsmith.verify(out, tmp_path / "text.txt").quality
 
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(llama)(text).input_ids[: 8 * 64]).view(8, 64)
+    tokens = torch.tensor(tokenizer(text).input_ids[: 8 * 64]).view(8, 64)
     source, written = (transformers_logits(path, tokens)[:, :-1].flatten(0, 1).log_softmax(-1) for path in (llama, out))
     kl = torch.nn.functional.kl_div(written, source, log_target=True, reduction="batchmean")
     perplexity = torch.nn.functional.nll_loss(written, tokens[:, 1:].flatten()).exp()

@@ -44,7 +44,7 @@ def test_it_converts_calibrates_and_gives_transformers_logits(model_type, tmp_pa
         errors = (written - case.expected).norm(dim=-1) / case.expected.norm(dim=-1)
         assert errors.median() < limit
         assert any("general path" in warning for warning in report.warnings)
-    assert report.runtime == "vllm"
+    assert report.runtime == ("transformers" if model_type == "mamba" else "vllm")
     routing_buffer = 4 * (model_type in ("deepseek_v3", "nemotron_h"))
     assert report.parameters == load_whole(case.folder).num_parameters() + routing_buffer
     assert report.quantized_parameters > 0.5 * report.parameters
@@ -74,7 +74,7 @@ def test_what_it_cannot_do_is_said(tmp_path):
         return plan(save_config(tmp_path / "m", settings | {"model_type": model_type}), **choices)
 
     assert "general path has none" in str(planned("olmo2", LLAMA, target="trtllm-ranks").problems)
-    assert "plain keys and values" in str(planned("mamba", {}, kv_cache="fp8").problems)
+    assert "plain keys and values" in str(planned("mamba2", {}, kv_cache="fp8").problems)
     assert planned("olmo2", LLAMA, kv_cache="fp8").ok
     assert any("never quantized: mlp.experts.gate_up_proj" in warning for warning in planned("gpt_oss", {}).warnings)
     with pytest.raises(weightsmith.Refused, match="by another way than the hidden states"):
