@@ -126,7 +126,16 @@ def as_multiplied(scheme: Scheme, real: Tensor, global_scale: Tensor | None) -> 
     return real
 
 
+def _with_fp8_scales(codes: Tensor, scale: Tensor) -> Tensor:
+    """Grouped INT4 codes as vLLM's W4A8 kernel multiplies them. The scales leave room in FP8 for a code of -8."""
+    room, row_scale = 8, scale.amax(-1, keepdim=True).clamp(min=_SMALLEST_E4M3) / LARGEST["fp8"]
+    relative = nearest("fp8", nearest("fp8", scale / row_scale) / room)
+    return nearest("fp8", codes * relative[..., None]).flatten(-2).mul_(row_scale * room)
+
+
 def dequantize(scheme: Scheme, tensors: ModuleTensors) -> Tensor:
+    if scheme.fp8_scales:
+        return _with_fp8_scales(in_groups(tensors["weight"].float(), scheme.weights.group), tensors["scale"])
     step = steps(scheme.weights, tensors["scale"], tensors.get("global_scale"))
     real = (in_groups(tensors["weight"].float(), scheme.weights.group) * step[..., None]).flatten(-2)
     return as_multiplied(scheme, real, tensors.get("global_scale"))

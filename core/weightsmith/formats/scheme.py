@@ -47,6 +47,7 @@ class Scheme:
     keeps_pre_scale: bool = False  # the files hold that rescaling; otherwise the producer has to absorb it
     shares_scale: bool = True  # linears with one input have one per-tensor scale, as fusing them needs
     through_fp8: bool = False  # the kernel turns the weights into FP8, under a global scale, before multiplying
+    fp8_scales: bool = False  # the kernel holds group scales, and codes times those, in FP8 under a scale for each row
     at_load: bool = False  # the files hold floats, which the runtime rounds when it loads them
 
     @property

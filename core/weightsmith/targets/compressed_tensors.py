@@ -16,10 +16,11 @@ from .hugging_face import (
     Linears,
     carried_parts,
     common_problems,
+    has_bare_layers,
     head_path,
     misfits,
 )
-from .layout import CACHE_PIECE, FP8_CODES, INT8_CODES, Dialect, Entry, Field, Layout, Request, Target
+from .layout import CACHE_PIECE, FP8_CODES, INT8_CODES, Dialect, Entry, Field, Request, Target
 
 _SCALE = Field("weight_scale", "scale")
 _INPUT_SCALE = Field("input_scale", "input_scale", "F32", "one")
@@ -31,6 +32,7 @@ FP4_FIELDS = (
     Field("weight_global_scale", "global_scale", "F32", "one", reciprocal=True),
     Field("input_global_scale", "input_scale", "F32", "one", reciprocal=True),
 )
+_PACKED = "pack-quantized"
 _SCALE_DTYPES = {"e4m3": "torch.float8_e4m3fn", "e8m0": "torch.uint8"}
 
 
@@ -55,8 +57,8 @@ def _dialect(name: FormatName, request: Request) -> Dialect:
             fields = (INT8_CODES, scale, *(_INPUT_SCALE,) * scheme.static_inputs)
             return Dialect("int-quantized", scheme, fields)
         case "w4a8_awq":  # this layout's W4A8 scales each token as it is served
-            scheme = replace(scheme, inputs=Numbers("fp8"), through_fp8=False)
-    return Dialect("pack-quantized", with_model_scales(scheme), PACKED_FIELDS)
+            scheme = replace(scheme, inputs=Numbers("fp8"), through_fp8=False, fp8_scales=True)
+    return Dialect(_PACKED, with_model_scales(scheme), PACKED_FIELDS)
 
 
 def _cache_entries(attention: Attention) -> Iterator[Entry]:
@@ -96,10 +98,16 @@ def _as_matched(request: Request, path: str) -> str:
     return _anywhere(path.rpartition(".")[2] if is_head else path.removeprefix(start))
 
 
+def _spellings(request: Request, path: str) -> Iterator[str]:
+    yield _as_matched(request, path)
+    if has_bare_layers(request) and path.startswith("model.layers."):
+        yield path.removeprefix("model.")
+
+
 def _ignored(request: Request, linears: Linears) -> Iterator[str]:
     architecture, head = request.architecture, request.architecture.head_block.module("head")
     start = architecture.layers_path.rpartition(".")[0] + "."
-    yield from (_as_matched(request, path) for path in linears.plain)
+    yield from (name for path in linears.plain for name in _spellings(request, path))
     if not (request.recipe.lm_head or architecture.runnable.is_own or head.places[0] in linears.plain):
         yield head.places[0]
     yield from linears.plain_in_memory
@@ -110,11 +118,11 @@ def _ignored(request: Request, linears: Linears) -> Iterator[str]:
 def _describe(request: Request, linears: Linears) -> tuple[dict[str, Any], dict[str, Any]]:
     head = head_path(request)
     targets: dict[Dialect, list[str]] = {}
-    for path, dialect in linears.quantized.items():
+    for path, dialect in linears.named_for(request).items():
         if path != head:
-            targets.setdefault(dialect, []).append(_as_matched(request, path))
+            targets.setdefault(dialect, []).extend(_spellings(request, path))
     # In a mix every linear is named: vLLM would match a fused one by its class before it looks at its parts' names.
-    if (body := len(targets)) == 1:
+    if len(targets) == 1:
         targets = {dialect: ["Linear"] for dialect in targets}
     if head in linears.quantized:
         targets.setdefault(linears.quantized[head], []).append(_anywhere(head.rpartition(".")[2]))
@@ -128,19 +136,33 @@ def _describe(request: Request, linears: Linears) -> tuple[dict[str, Any], dict[
         for number, (dialect, names) in enumerate(targets.items())
     }
     labels = {dialect.label for dialect in targets} or {"dense"}
+    if request.recipe.runtime == "sglang" and any(dialect.label == _PACKED for dialect in linears.experts.values()):
+        labels = {_PACKED}  # its loader of integer experts reads this, where all else reads each group's own format
     config = {
         "quant_method": "compressed-tensors",
         "format": labels.pop() if len(labels) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": groups,
-        "ignore": list(_ignored(request, linears)) if body else [],
+        "ignore": list(_ignored(request, linears)) if targets else [],
     }
     if request.recipe.kv_cache:
         config["kv_cache_scheme"] = _arguments(CACHE_FORMATS[request.recipe.kv_cache], is_input=True)
     return config, {}
 
 
-_LAYOUT = HuggingFaceLayout(_dialect, _cache_entries, _describe)
+def _is_misread(request: Request, linears: Linears) -> bool:
+    """Three kinds of layer go wrong in transformers.
+
+    It takes quantized Conv1D layers for floats, leaves out the global scales of NVFP4 experts, and fills Llama 4's
+    experts at random unless each is stored by itself.
+    """
+    if str(request.config.get("model_type")).startswith("llama4") and linears.plain_experts:
+        return True
+    has_conv1d = not request.recipe.native and any(m.transposed and codes for m, codes in request.layer_linears())
+    return has_conv1d or any(dialect.scheme.has_global_scale for dialect in linears.experts.values())
+
+
+_LAYOUT = HuggingFaceLayout(_dialect, _cache_entries, _describe, _is_misread)
 
 
 def _problems(request: Request) -> list[Problem]:
@@ -151,14 +173,6 @@ def _problems(request: Request) -> list[Problem]:
     return found
 
 
-def _lay_out(request: Request) -> Layout:
-    layout = _LAYOUT.lay_out(request)
-    if not request.recipe.native and any(m.transposed and quantized for m, quantized in request.layer_linears()):
-        warning = (
-            "Do not load these files with transformers: it takes quantized Conv1D layers for floats, and writes noise."
-        )
-        return replace(layout, warnings=(*layout.warnings, warning))
-    return layout
-
-
-COMPRESSED_TENSORS = Target("compressed-tensors", "compressed-tensors", ("native",), _problems, misfits, _lay_out)
+COMPRESSED_TENSORS = Target(
+    "compressed-tensors", "compressed-tensors", ("native",), _problems, misfits, _LAYOUT.lay_out
+)

@@ -1,5 +1,6 @@
 """What the two Hugging Face layouts share: the source's module names, whole tensors, and shards with an index."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -27,9 +28,19 @@ from .layout import (
 )
 from .splitting import head_misfits, round_up, width_misfits
 
+_EXPERTS = re.compile("expert|moe")
 SHARD_BYTES = 5 * 10**9
 _CARRIED_BLOCK_BYTES = 2**28
 UNASSIGNED = ""  # an entry's file, until the shards are dealt out
+# This key of config.json names the file that transformers takes weights from, and no server reads it. Any value
+# that is not such a file makes `from_pretrained` raise, with the value in its message.
+WEIGHTS_KEY = "transformers_weights"
+NOT_FOR_TRANSFORMERS = (
+    "none, because transformers would misread these quantized weights; README.md says what loads them"
+)
+# SGLang's names for the linears that it fuses, and for those of Mixtral's experts.
+_SGLANG_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+_SGLANG_EXPERT = ("gate_proj", "up_proj", "down_proj")
 
 
 @dataclass(frozen=True)
@@ -40,6 +51,7 @@ class Linears:
     plain: list[str] = field(default_factory=list)
     plain_experts: list[str] = field(default_factory=list)  # a layer's experts are one module to a runtime
     plain_in_memory: list[str] = field(default_factory=list)  # the names of plain ones that transformers renames
+    experts: dict[str, Dialect] = field(default_factory=dict)  # each layer's quantized experts, as that one module
 
     def add_plain(self, request: Request, block: Block, module: Module, paths: Iterable[str]) -> None:
         for path in (path.removesuffix(".weight") for path in paths):
@@ -51,6 +63,32 @@ class Linears:
         if is_renamed and block.kind == "layer":
             layer = f"{request.architecture.runnable.layers_path}.{block.layer}"
             self.plain_in_memory.append(f"{layer}.{module.runs_as[0].removesuffix('.weight')}")
+
+    def add_stack(self, path: str) -> None:
+        """Experts that are stored as one tensor of three dimensions, which belongs to the module that holds them."""
+        if (experts := path.removesuffix(".weight").rpartition(".")[0]) not in self.plain_experts:
+            self.plain_experts.append(experts)
+
+    def named_for(self, request: Request) -> dict[str, Dialect]:
+        """The quantized linears, and for SGLang also its own names for them, which most of its models cannot split."""
+        if request.recipe.runtime != "sglang":
+            return self.quantized
+        own = {f"{path}.0.{name}": dialect for path, dialect in self.experts.items() for name in _SGLANG_EXPERT}
+        for path, dialect in self.quantized.items():
+            if path.rsplit(".", 2)[0] not in self.experts:
+                own |= dict.fromkeys(sglang_fused(path), dialect)
+        return self.quantized | own
+
+
+def has_bare_layers(request: Request) -> bool:
+    """SGLang's Mixtral looks its linears up as `layers.0...`, without the `model.` that the files have."""
+    return request.recipe.runtime == "sglang" and request.config.get("model_type") == "mixtral"
+
+
+def sglang_fused(path: str) -> list[str]:
+    """The path of the linear that SGLang makes of this one and its neighbours, if it does."""
+    parent, _, name = path.rpartition(".")
+    return [f"{parent}.{fused}" for fused, parts in _SGLANG_FUSED.items() if name in parts]
 
 
 @dataclass(frozen=True)
@@ -68,6 +106,8 @@ class HuggingFaceLayout:
     cache_entries: Callable[[Attention], Iterable[Entry]]
     # The `quantization_config` of config.json, and any further JSON files.
     describe: Callable[[Request, Linears], tuple[dict[str, Any], dict[str, Any]]]
+    # Whether transformers would load the files without an error, and compute something else than they hold.
+    is_misread: Callable[[Request, Linears], bool]
 
     def lay_out(self, request: Request) -> Layout:
         architecture, recipe, linears = request.architecture, request.recipe, Linears()
@@ -77,6 +117,8 @@ class HuggingFaceLayout:
         if linears.quantized or recipe.kv_cache:
             documents["config.json"]["quantization_config"], more = self.describe(request, linears)
             documents |= more
+            if self.is_misread(request, linears):
+                documents["config.json"][WEIGHTS_KEY] = NOT_FOR_TRANSFORMERS
         blocks = list(_sharded(blocks, request.folder))
         tensors = [tensor for block in blocks for tensor in block.tensors()] if _is_sharded(blocks) else []
         if tensors:
@@ -100,6 +142,8 @@ class HuggingFaceLayout:
             if name := request.format_of(block, module):
                 dialect = self.dialect(name, request)
                 linears.quantized.update(dict.fromkeys(parts, dialect))
+                if module.is_routed:
+                    linears.experts.update((path.rsplit(".", 2)[0], dialect) for path in parts)
                 schemes[module.key], fields = dialect.applied(block, module)
             elif module.kind in ("linear", "small"):
                 linears.add_plain(request, block, module, parts)
@@ -107,6 +151,8 @@ class HuggingFaceLayout:
                 fields = (Field("", "tensor", module.kept_type or MODEL_DTYPE, shape=module.shape),)
                 if block.kind != "carried" and len(module.shape) == 2 and module.path.endswith(".weight"):
                     linears.add_plain(request, block, module, parts)  # a reader may take it for one
+                elif block.kind == "layer" and len(module.shape) == 3 and _EXPERTS.search(module.path):
+                    linears.add_stack(block.path(module))
             if name or module.role != "head" or request.stores_head:
                 fields = _oriented(fields, transposed=module.transposed and not request.recipe.native)
                 fields += (replace(BIAS, dtype=module.kept_type or MODEL_DTYPE),) * module.bias

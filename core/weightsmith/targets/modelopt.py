@@ -17,6 +17,7 @@ from .hugging_face import (
     carried_parts,
     common_problems,
     misfits,
+    sglang_fused,
     stored_parts,
 )
 from .layout import CACHE_PIECE, FP8_CODES, INT8_CODES, Dialect, Entry, Field, Request, Target
@@ -76,6 +77,20 @@ def _float_numbers(numbers: Numbers, *, is_input: bool) -> dict[str, Any]:
     return keys
 
 
+def _sglang_exclusions(request: Request, linears: Linears) -> set[str]:
+    """SGLang nests the layers of a model of several parts in its own way, so these patterns start at the layers.
+
+    It also rewrites `attn.qkv` in every pattern, for the sake of vision towers; a wildcard for the dot escapes that.
+    """
+    architecture = request.architecture
+    if request.recipe.runtime != "sglang" or not architecture.carried:
+        return set()
+    start = architecture.layers_path.rpartition(".")[0]
+    fused = ("*".join(name.rsplit(".", 1)) for path in linears.plain for name in sglang_fused(path))
+    paths = [*linears.plain, *fused, *(f"{path}*" for path in linears.plain_experts)]
+    return {f"*{path.removeprefix(start)}" for path in paths if path.startswith(f"{architecture.layers_path}.")}
+
+
 def _describe(request: Request, linears: Linears) -> tuple[dict[str, Any], dict[str, Any]]:
     """Some runtimes read config.json and others the separate file, so both say the same."""
     producer = {"name": "modelopt", "version": version("nvidia-modelopt")}
@@ -85,11 +100,11 @@ def _describe(request: Request, linears: Linears) -> tuple[dict[str, Any], dict[
         *(f"{path}*" for path in linears.plain_experts),
         *(f"*{part}*" for part in carried_parts(request.architecture)),
     ]
-    excluded = sorted([*linears.plain, *embedding, *wildcards])
+    excluded = sorted([*linears.plain, *embedding, *wildcards, *_sglang_exclusions(request, linears)])
     dialects = set(linears.quantized.values())
     flat: dict[str, Any] = {}
     if len(dialects) > 1 or (dialects and request.recipe.format == "full_prec"):
-        layers = {path: _algorithm(dialect) for path, dialect in linears.quantized.items()}
+        layers = {path: _algorithm(dialect) for path, dialect in linears.named_for(request).items()}
         nested: dict[str, Any] = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
     elif dialects:
         (dialect,) = dialects
@@ -123,5 +138,10 @@ def _problems(request: Request) -> list[Problem]:
     return found
 
 
-_LAYOUT = HuggingFaceLayout(_dialect, _cache_entries, _describe)
+def _is_misread(request: Request, linears: Linears) -> bool:
+    """transformers does not know this layout: it skips the scales, and takes the codes for weights."""
+    return bool(linears.quantized)
+
+
+_LAYOUT = HuggingFaceLayout(_dialect, _cache_entries, _describe, _is_misread)
 MODELOPT = Target("modelopt", "ModelOpt's Hugging Face layout", ("native",), _problems, misfits, _LAYOUT.lay_out)

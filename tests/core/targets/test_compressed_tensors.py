@@ -70,9 +70,8 @@ def test_padding_the_intermediate_size_changes_nothing(family, tmp_path, out):
 
 
 def test_quantized_conv1d_keeps_its_orientation_and_is_not_offered_to_transformers(gpt2, out):
-    report = convert(gpt2, out, format="fp8", target="compressed-tensors", calibration=QUICK)
+    convert(gpt2, out, format="fp8", target="compressed-tensors", calibration=QUICK)
     name = "transformer.h.0.mlp.c_proj.weight"
     ours, source = load_file(out / "model.safetensors"), load_file(gpt2 / "model.safetensors")
     assert distance(ours[name].float() * ours[f"{name}_scale"], source[name].float()) < 0.04
-    assert any("Do not load these files with transformers" in warning for warning in report.warnings)
     assert "Conv1D" in str(plan(gpt2, format="fp8", runtime="transformers").problems[0])

@@ -10,6 +10,7 @@ from typing import Any
 from ...families.family import Config
 from ...formats.catalogue import FORMATS
 from ...formats.scheme import BITS, Numbers, Scheme
+from ...targets.hugging_face import WEIGHTS_KEY
 from ...targets.modelopt import STORAGE
 from ..repository import Repository, read_document
 
@@ -113,15 +114,16 @@ class Marks:
             "activations with a scale that follows each batch": inputs.values.get("dynamic")
             and inputs.text("strategy", "") == "tensor",
         }
+        stored, rounded = _numbers(weights), _numbers(inputs) if inputs.values else None
         return Declared(
-            Scheme(_numbers(weights), _numbers(inputs) if inputs.values else None),
+            Scheme(stored, rounded, fp8_scales=(stored.element, rounded and rounded.element) == ("int4", "fp8")),
             _tile(weights.items("block_structure")),
             next((what for what, holds in oddities.items() if holds), None),
         )
 
 
 def without_marks(config: Mapping[str, Any]) -> dict[str, Any]:
-    plain = {key: value for key, value in config.items() if key not in _KEYS}
+    plain = {key: value for key, value in config.items() if key not in (*_KEYS, WEIGHTS_KEY)}
     text = Config(config).section("text_config")
     return plain | ({"text_config": without_marks(text)} if text else {})
 

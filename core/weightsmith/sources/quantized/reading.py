@@ -43,7 +43,7 @@ def _real_weight(scheme: Scheme | None, tensors: ModuleTensors) -> Tensor:
     """The weight that takes the linear's own input, before any pre-scale."""
     if scheme is None or scheme.at_load:
         return tensors["weight"]
-    weight = dequantize(replace(scheme, through_fp8=False), tensors)
+    weight = dequantize(replace(scheme, through_fp8=False, fp8_scales=False), tensors)
     return weight.mul_(tensors["pre_scale"]) if "pre_scale" in tensors else weight
 
 
