@@ -2,9 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 PEER := .bench/llm-compressor
+LOADERS := .runtimes/vllm/.ready .runtimes/sglang/.ready
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: setup run test faults bench bench-quality bench-gpu screenshots docs
+.PHONY: setup run test test-runtimes test-vllm-quick check-folder faults bench bench-quality bench-gpu screenshots docs
 
 setup: $(READY)
 
@@ -22,7 +23,24 @@ test: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --ignore tests/runtimes
+
+# Only torch brings its dependencies: those of the runtimes are gigabytes of kernels that their loaders never call.
+.runtimes/%/.ready: tests/runtimes/environments/%.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --no-compile --constraint $< torch
+	$(@D)/bin/pip install --quiet --no-compile --no-deps --requirement $<
+	@touch $@
+
+test-runtimes: setup $(LOADERS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/runtimes $(ARGS)
+
+test-vllm-quick: setup .runtimes/vllm/.ready
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/runtimes -m quick
+
+check-folder: setup $(LOADERS)
+	$(if $(FOLDER),,$(error Name a converted folder: make check-folder FOLDER=out [SOURCE=model]))
+	PYTHONPATH=tests $(BIN)/python -m runtimes.check "$(FOLDER)" $(if $(SOURCE),--source "$(SOURCE)")
 
 faults: setup
 	FAULTS=200 OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 tests/core/conversion/test_faults.py

@@ -1,0 +1,238 @@
+"""Loads a checkpoint with vLLM on a CPU.
+
+vLLM parses the command and the configs, builds its model, chooses each layer's scheme, splits and loads the weights,
+merges the scales of fused linears, routes tokens, and runs the model's forward pass. Stand-ins take the place of the
+matrix kernels with their repacking, the experts' kernels, and attention.
+"""
+
+import importlib
+import os
+import re
+from argparse import ArgumentParser
+from unittest.mock import patch
+
+os.environ |= {"VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+
+import torch
+from transformers.utils import is_torchvision_available
+from vllm.config import set_current_vllm_config
+from vllm.distributed import parallel_state
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.cli.serve import ServeSubcommand
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.custom_op import CustomOp
+from vllm.model_executor.kernels import linear
+from vllm.model_executor.layers import utils as layer_utils
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.fusion import fused_act_quant
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.models import registry
+from vllm.platforms import PlatformEnum, current_platform
+from vllm.platforms.interface import DeviceCapability
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.attention.backends import cpu_attn
+
+from . import kernels
+from .kernels import Matrix
+from .patching import allow_imports_of, replace_function
+
+# Parameters that vLLM makes for every quantized model, and that a checkpoint need not hold.
+NOT_FROM_FILES = re.compile(r"\.attn\.(([qkv]|prob)_scale|[qkv]_zero_point)$")
+# Only its settings are used, so whether this CPU has the instructions for its FP8 cache does not matter.
+_ANY_ATTENTION = f"{cpu_attn.__name__}.CPUAttentionBackend"
+# For each kind of expert weights, a backend that takes them as they were loaded.
+EXPERT_BACKENDS = {
+    ("unquantized", "select_unquantized_moe_backend"): ("UnquantizedMoeBackend", "TRITON"),
+    ("fp8", "select_fp8_moe_backend"): ("Fp8MoeBackend", "TRITON"),
+    ("mxfp8", "select_mxfp8_moe_backend"): ("Fp8MoeBackend", "MARLIN"),
+    ("nvfp4", "select_nvfp4_moe_backend"): ("NvFp4MoeBackend", "VLLM_CUTLASS"),
+    ("int8", "select_int8_moe_backend"): ("Int8MoeBackend", "TRITON"),
+    ("int_wna16", "select_wna16_moe_backend"): ("WNA16MoEBackend", "MARLIN"),
+    ("w4a8", "select_w4a8_moe_backend"): ("W4A8MoeBackend", "CUTLASS"),
+}
+
+
+class StandIn:
+    """A linear kernel that takes any layer, and leaves its weights as the scheme prepared them."""
+
+    @classmethod
+    def is_supported(cls, *_):
+        return True, None
+
+    @classmethod
+    def can_implement(cls, config):
+        return True, None
+
+    def process_weights_after_loading(self, layer):
+        pass
+
+
+class PackedKernel(StandIn, linear.MarlinLinearKernel):
+    @classmethod
+    def can_implement(cls, config):
+        """vLLM's own CUDA kernels say which shapes and types they take."""
+        real = (linear.CutlassW4A8LinearKernel, linear.MarlinLinearKernel)
+        with patch.multiple(type(current_platform), is_cuda=lambda _: True, is_cpu=lambda _: False):
+            verdicts = [kernel.can_implement(config) for kernel in real]
+        return any(takes for takes, _ in verdicts), "; ".join(str(why) for _, why in verdicts)
+
+    def apply_weights(self, layer, x, bias=None):
+        codes, scale, zeros = self._get_weight_params(layer)
+        inputs = "fp8" if self.config.act_type == kernels.FP8 else "float"
+        zeros, bits = zeros.data if self.config.zero_points else None, self.config.weight_type.size_bits
+        return Matrix.of(codes.data, scale.data, zeros=zeros, bits=bits, activations=inputs)(x, bias)
+
+
+class Fp8Kernel(StandIn, linear.ChannelWiseTorchFp8LinearKernel):
+    def apply_weights(self, layer, x, bias=None):
+        codes, scale, input_scale, _ = self._get_layer_params(layer)
+        return Matrix.of(codes.data.T, scale.data.flatten(), input_scale=input_scale)(x, bias)
+
+
+class Int8Kernel(StandIn, linear.CutlassInt8LinearKernel):
+    process_weights_after_loading = linear.CutlassInt8LinearKernel.process_weights_after_loading
+
+    def apply_weights(self, layer, x, bias=None):
+        codes, scale, input_scale, *_ = self._get_layer_params(layer)
+        return Matrix.of(codes.data.T, scale.data.flatten(), input_scale=input_scale)(x, bias)
+
+
+class Mxfp8Kernel(StandIn, linear.EmulationMxfp8LinearKernel):
+    def apply_weights(self, layer, x, bias=None):
+        return Matrix.of(layer.weight.data, layer.weight_scale.data)(x, bias)
+
+
+class Nvfp4Kernel(StandIn, linear.EmulationNvFp4LinearKernel):
+    def apply_weights(self, layer, x, bias=None):
+        scales = {"global_scale": layer.weight_global_scale.data, "input_scale": 1 / layer.input_global_scale_inv.data}
+        return Matrix.of(layer.weight.data, layer.weight_scale.data, **scales)(x, bias)
+
+
+LINEAR_KERNELS = {
+    "_POSSIBLE_KERNELS": PackedKernel,
+    "_POSSIBLE_FP8_KERNELS": Fp8Kernel,
+    "_POSSIBLE_INT8_KERNELS": Int8Kernel,
+    "_POSSIBLE_MXFP8_KERNELS": Mxfp8Kernel,
+    "_POSSIBLE_NVFP4_KERNELS": Nvfp4Kernel,
+}
+
+
+def attend(layer, query, key, value, *_, **__):
+    impl = layer.impl
+    return kernels.attention(
+        *(part.reshape(len(part), -1, layer.head_size) for part in (query, key, value)),
+        scale=impl.scale,
+        cache_scales=(layer._k_scale, layer._v_scale) if layer.kv_cache_dtype.startswith("fp8") else None,
+        window=layer.sliding_window,
+        cap=impl.logits_soft_cap,
+        slopes=impl.alibi_slopes,
+        sinks=getattr(impl, "sinks", None),
+    )
+
+
+def run_experts(layer, x, topk_weights, topk_ids, **_):
+    method = layer.quant_method
+    known = {"bits": getattr(method, "num_bits", None), "weighs_inputs": layer.apply_router_weight_on_input}
+    inputs = "fp8" if "W4A8" in type(method).__name__ else "float" if getattr(method, "use_a16", False) else None
+    return kernels.routed_experts(layer, x, topk_weights, topk_ids, layer.activation.value, activations=inputs, **known)
+
+
+def quantize_to_fp8(output, x, scale, *_):
+    output.copy_(kernels.to_fp8(x.float() / scale))
+
+
+def install_stand_ins():
+    is_torchvision_available()  # transformers remembers the answer, and so never uses the placeholder
+    allow_imports_of("torchvision")
+    type(current_platform).check_and_update_config = classmethod(lambda cls, config: None)
+    type(current_platform).get_attn_backend_cls = classmethod(lambda cls, *_, **__: _ANY_ATTENTION)
+    torch.accelerator.empty_cache = lambda: None
+    registry._run_in_subprocess = lambda inspect: inspect()
+    for table, kernel in LINEAR_KERNELS.items():
+        getattr(linear, table)[PlatformEnum.CPU] = [kernel]
+    for (kind, function), (enumeration, member) in EXPERT_BACKENDS.items():
+        oracle = importlib.import_module(f"vllm.model_executor.layers.fused_moe.oracle.{kind}")
+        choice = getattr(oracle, enumeration)[member], TritonExperts
+        replace_function(oracle, function, lambda *_, choice=choice, **__: choice)
+    RoutedExperts.forward_modular = run_experts
+    RoutedExperts._ensure_moe_quant_config_init = lambda layer: None
+    Attention.forward = attend
+    cpu_attn._get_attn_isa = lambda *_, **__: "vec"
+    CustomOp.dispatch_forward = lambda op, *_, **__: op.forward_native
+    fused_act_quant._FUSED_ACT_QUANT.clear()
+    torch.ops._C.static_scaled_fp8_quant = quantize_to_fp8
+    for activation in ("gelu_and_mul", "gelu_tanh_and_mul", "gelu_new", "gelu_fast", "gelu_quick"):
+        setattr(torch.ops._C, activation, NotImplemented)  # constructors fetch these, and `forward_native` needs none
+
+    def use_torch(layer, *_, **__):
+        layer.cpu_linear = torch.nn.functional.linear
+
+    replace_function(layer_utils, "dispatch_cpu_unquantized_gemm", use_torch)
+
+
+install_stand_ins()
+PARSER, SERVE = FlexibleArgumentParser(prog="vllm"), ServeSubcommand()
+SERVE.subparser_init(ArgumentParser.add_subparsers(PARSER, dest="subparser", required=True))
+
+
+def dropped_classes():
+    """The model classes that earlier releases had, each with the last release that had it."""
+    return registry._PREVIOUSLY_SUPPORTED_MODELS
+
+
+def parse(command):
+    """The engine's arguments as `vllm serve` reads them from the command, and the number of ranks."""
+    if command[0] != PARSER.prog:
+        raise SystemExit
+    parsed = PARSER.parse_args(command[1:])
+    SERVE.validate(parsed)
+    parsed.model = parsed.model_tag
+    arguments = AsyncEngineArgs.from_cli_args(parsed)
+    arguments.enforce_eager, arguments.distributed_executor_backend, arguments.use_tqdm_on_load = True, "mp", False
+    return arguments, arguments.tensor_parallel_size * arguments.pipeline_parallel_size
+
+
+def load(arguments, rank, store, capability, ledger):
+    config = arguments.create_engine_config()
+    tp, pp = arguments.tensor_parallel_size, arguments.pipeline_parallel_size
+    pretended = DeviceCapability(*divmod(capability, 10))
+    type(current_platform).get_device_capability = classmethod(lambda cls, *_, **__: pretended)
+    if config.quant_config and capability < (least := config.quant_config.get_min_capability()):
+        raise ValueError(f"Minimum capability: {least}")  # vLLM checks this while it reads the config, on a GPU only
+    loader = get_model_loader(config.load_config)
+    read, fill = loader.get_all_weights, loader.load_weights
+
+    def fill_watched(model, model_config):
+        with ledger.watching(model):
+            fill(model, model_config)
+        for layer in (module for module in model.modules() if isinstance(module, RoutedExperts)):
+            layer.quant_method.process_weights_after_loading = lambda layer: None
+
+    loader.get_all_weights, loader.load_weights = lambda *args: ledger.offer(read(*args)), fill_watched
+    with set_current_vllm_config(config):
+        parallel_state.init_distributed_environment(tp * pp, rank, store, rank, backend="gloo")
+        parallel_state.initialize_model_parallel(tp, pp)
+        model = loader.load_model(config, config.model_config)
+    model.engine_config = config
+    caches = {layer.kv_cache_dtype for layer in model.modules() if isinstance(layer, Attention)}
+    return model, {
+        "model": type(model).__name__,
+        "tp": tp,
+        "pp": pp,
+        "context_length": config.model_config.max_model_len,
+        "concurrency": arguments.max_num_seqs,
+        "fp8_cache": any(dtype.startswith("fp8") for dtype in caches),
+    }
+
+
+def logits(model, tokens, positions):
+    config = model.engine_config
+    for processor in (module for module in model.modules() if isinstance(module, LogitsProcessor)):
+        processor.head_dtype = torch.float32  # as the whole model is by now
+    positions = positions.repeat(3, 1) if config.model_config.uses_mrope else positions
+    priorities = config.kernel_config.ir_op_priority.set_priority()
+    with set_current_vllm_config(config), set_forward_context(None, config), priorities:
+        return model.compute_logits(model(input_ids=tokens, positions=positions, intermediate_tensors=None))

@@ -1,0 +1,73 @@
+"""Each declared family in the runtimes that the plan offers it to, and mixes of formats."""
+
+import pytest
+
+from support.checkpoints import plan
+
+from .models import FAMILIES
+from .process import RUNTIME_NAMES
+
+# What goes wrong in the runtime itself, whatever the format. Each entry fails its test once the runtime is mended.
+GAPS = {
+    ("vllm", "gptj"): "it builds GPT-J with transformers, whose GPT-J takes no attention of vLLM's",
+    ("sglang", "gptj"): "it leaves the head's bias out of the logits",
+    ("sglang", "baichuan-7b"): "it does not know the class name of Baichuan 1 7B",
+    ("sglang", "llama4"): "its class for Llama 4 without vision reads no stacked experts",
+}
+
+
+def expect_gap(request, runtime, model):
+    if gap := GAPS.get((runtime, model)):
+        request.applymarker(pytest.mark.xfail(reason=gap, raises=AssertionError, strict=True))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("runtime", RUNTIME_NAMES)
+def test_a_family_loads_in_the_default_format(runtime, family, loads, request):
+    expect_gap(request, runtime, family)
+    loads(runtime, family)
+
+
+@pytest.mark.parametrize("model", ["dense", "experts", "mixtral", "qwen3-vl"])
+@pytest.mark.parametrize(
+    ("target", "gpu"), [("compressed-tensors", "H100"), ("compressed-tensors", "B200"), ("modelopt", "B200")]
+)
+@pytest.mark.parametrize("runtime", RUNTIME_NAMES)
+def test_a_mix_of_formats_loads(runtime, target, gpu, model, loads, loader_of, source_of):
+    loader_of(runtime)
+    settings = {"format": "auto", "target": target, "gpu": gpu}
+    planned = plan(source_of(model), runtime=runtime, max_size="1GB", **settings)
+    if planned.problems:
+        pytest.skip(f"the plan refuses it: {planned.problems[0].cause}")
+    chosen = {}
+    for number, group in enumerate(planned.mix.groups):
+        rungs = planned.mix.rungs(group)
+        chosen |= dict.fromkeys(group.names, rungs[(group.layer if group.has_experts else number) % len(rungs)])
+    assert len(set(chosen.values())) > 1
+    loads(runtime, model, layer_formats=chosen, **settings)
+
+
+@pytest.mark.parametrize("model", ["qwen3-vl", "mixtral"])
+@pytest.mark.parametrize("target", ["compressed-tensors", "modelopt"])
+@pytest.mark.parametrize("runtime", RUNTIME_NAMES)
+def test_an_exclusion_is_found_in_a_model_whose_layers_the_runtime_renames(runtime, target, model, loads):
+    mlp = "layers.1.block_sparse_moe.experts" if model == "mixtral" else "layers.1.mlp.down_proj"
+    loads(runtime, model, target=target, exclude=["layers.0.self_attn.q_proj", mlp])
+
+
+@pytest.mark.parametrize(("model", "experts"), [("granite-moe", "*moe*"), ("llama4", "*feed_forward*")])
+@pytest.mark.parametrize("runtime", RUNTIME_NAMES)
+def test_stacked_experts_that_stay_in_floats_load(runtime, model, experts, loads, request):
+    expect_gap(request, runtime, model)
+    loads(runtime, model, format="int8_wo", exclude=[experts])
+
+
+@pytest.mark.parametrize("runtime", RUNTIME_NAMES)
+def test_two_pipeline_stages_take_every_tensor_between_them(runtime, loads):
+    loads(runtime, "dense", pp=2)
+
+
+@pytest.mark.parametrize("runtime", RUNTIME_NAMES)
+def test_the_server_gets_the_load_that_the_plan_was_made_for(runtime, loads):
+    answer = loads(runtime, "dense", format="int8_wo", context_length=48, concurrency=3).answer
+    assert (answer["context_length"], answer["concurrency"]) == (48, 3)
