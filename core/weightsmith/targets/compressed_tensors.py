@@ -36,6 +36,12 @@ _PACKED = "pack-quantized"
 _SCALE_DTYPES = {"e4m3": "torch.float8_e4m3fn", "e8m0": "torch.uint8"}
 
 
+def as_served(scheme: Scheme) -> Scheme:
+    """W4A8 in groups of 128 goes to a kernel of vLLM's that rounds its scales. No server takes other groups."""
+    weights, inputs = scheme.weights, scheme.inputs and scheme.inputs.element
+    return replace(scheme, fp8_scales=(weights.element, weights.group, inputs) == ("int4", 128, "fp8"))
+
+
 def _dialect(name: FormatName, request: Request) -> Dialect:
     scheme, form = FORMATS[name].with_group(request.recipe.group_size), request.recipe.smoothquant_form
 
@@ -57,8 +63,8 @@ def _dialect(name: FormatName, request: Request) -> Dialect:
             fields = (INT8_CODES, scale, *(_INPUT_SCALE,) * scheme.static_inputs)
             return Dialect("int-quantized", scheme, fields)
         case "w4a8_awq":  # this layout's W4A8 scales each token as it is served
-            scheme = replace(scheme, inputs=Numbers("fp8"), through_fp8=False, fp8_scales=True)
-    return Dialect(_PACKED, with_model_scales(scheme), PACKED_FIELDS)
+            scheme = replace(scheme, inputs=Numbers("fp8"), through_fp8=False)
+    return Dialect(_PACKED, as_served(with_model_scales(scheme)), PACKED_FIELDS)
 
 
 def _cache_entries(attention: Attention) -> Iterator[Entry]:

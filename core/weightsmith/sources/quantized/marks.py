@@ -10,6 +10,7 @@ from typing import Any
 from ...families.family import Config
 from ...formats.catalogue import FORMATS
 from ...formats.scheme import BITS, Numbers, Scheme
+from ...targets.compressed_tensors import as_served
 from ...targets.hugging_face import WEIGHTS_KEY
 from ...targets.modelopt import STORAGE
 from ..repository import Repository, read_document
@@ -114,9 +115,8 @@ class Marks:
             "activations with a scale that follows each batch": inputs.values.get("dynamic")
             and inputs.text("strategy", "") == "tensor",
         }
-        stored, rounded = _numbers(weights), _numbers(inputs) if inputs.values else None
         return Declared(
-            Scheme(stored, rounded, fp8_scales=(stored.element, rounded and rounded.element) == ("int4", "fp8")),
+            as_served(Scheme(_numbers(weights), _numbers(inputs) if inputs.values else None)),
             _tile(weights.items("block_structure")),
             next((what for what, holds in oddities.items() if holds), None),
         )
