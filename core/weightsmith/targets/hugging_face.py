@@ -28,7 +28,6 @@ from .layout import (
 )
 from .splitting import head_misfits, round_up, width_misfits
 
-_EXPERTS = re.compile("expert|moe")
 SHARD_BYTES = 5 * 10**9
 _CARRIED_BLOCK_BYTES = 2**28
 UNASSIGNED = ""  # an entry's file, until the shards are dealt out
@@ -41,6 +40,7 @@ NOT_FOR_TRANSFORMERS = (
 # SGLang's names for the linears that it fuses, and for those of Mixtral's experts.
 _SGLANG_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 _SGLANG_EXPERT = ("gate_proj", "up_proj", "down_proj")
+_EXPERTS = re.compile("expert|moe")
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,9 @@ class Linears:
             self.plain_in_memory.append(f"{layer}.{module.runs_as[0].removesuffix('.weight')}")
 
     def add_stack(self, path: str) -> None:
-        """Experts that are stored as one tensor of three dimensions, which belongs to the module that holds them."""
-        if (experts := path.removesuffix(".weight").rpartition(".")[0]) not in self.plain_experts:
+        """List the module that holds a tensor of stacked experts, unless that also holds a quantized linear."""
+        experts = path.removesuffix(".weight").rpartition(".")[0]
+        if experts not in self.plain_experts and not any(other.startswith(f"{experts}.") for other in self.quantized):
             self.plain_experts.append(experts)
 
     def named_for(self, request: Request) -> dict[str, Dialect]:
@@ -117,7 +118,8 @@ class HuggingFaceLayout:
         if linears.quantized or recipe.kv_cache:
             documents["config.json"]["quantization_config"], more = self.describe(request, linears)
             documents |= more
-            if self.is_misread(request, linears):
+            # TensorRT-LLM may take a vision tower from this folder through transformers, which then must not raise.
+            if self.is_misread(request, linears) and not (architecture.carried and recipe.runtime == "trtllm"):
                 documents["config.json"][WEIGHTS_KEY] = NOT_FOR_TRANSFORMERS
         blocks = list(_sharded(blocks, request.folder))
         tensors = [tensor for block in blocks for tensor in block.tensors()] if _is_sharded(blocks) else []

@@ -151,3 +151,10 @@ def test_transformers_loads_such_a_folder_once_it_is_converted_for_it(settings, 
     convert(first, out, runtime="transformers", **settings)
     assert WEIGHTS_KEY in read_json(first / "config.json")
     assert distance(transformers_logits(out, TOKENS), transformers_logits(llama, TOKENS)) < 0.2
+
+
+@pytest.mark.parametrize(("runtime", "is_barred"), [("vllm", True), ("trtllm", False)])
+def test_trtllm_can_still_take_a_vision_tower_through_transformers(runtime, is_barred, calibration, tmp_path):
+    source = build_case("qwen2-vl", tmp_path / "model").folder
+    layout = plan(source, runtime=runtime, target="modelopt", calibration=calibration).layout
+    assert (WEIGHTS_KEY in layout.documents["config.json"]) == is_barred
