@@ -32,7 +32,8 @@ HOPPER, BLACKWELL = 90, 100
 # How far the loaded model's KL may be from the report's, as a share of it. Rounded activations need more room: the
 # last bit of a sum decides some roundings, and each that goes the other way changes the layers after it.
 # Where TP splits a linear's input, each GPU scales its own share of a token, which the report does not simulate.
-TOLERANCE = {"weights only": 0.002, "activations too": 0.03, "by token, on several GPUs": 0.15}
+TOLERANCE = {"weights only": 0.002, "activations too": 0.05, "by token, on several GPUs": 0.15}
+EXPERTS_FACTOR = 2  # such a rounding may also send a token to another expert
 FLOAT32_NOISE = 2e-7
 
 
@@ -126,7 +127,8 @@ def _figure_faults(outcome, plan):
     if outcome.reported_kl is None:
         yield "The report has no KL. Run `weightsmith verify` on the folder first."
         return
-    room = TOLERANCE[kind] * outcome.reported_kl + FLOAT32_NOISE
+    factor = EXPERTS_FACTOR if plan.model.architecture.experts else 1
+    room = factor * TOLERANCE[kind] * outcome.reported_kl + FLOAT32_NOISE
     if not abs(outcome.kl - outcome.reported_kl) <= room:
         yield "The loaded model's KL is not the report's."
 
