@@ -7,24 +7,27 @@ from support.checkpoints import plan
 from .models import FAMILIES
 from .process import RUNTIME_NAMES
 
-# What goes wrong in the runtime itself, whatever the format. Each entry fails its test once the runtime is mended.
+# What goes wrong in the runtime itself, whatever the format, by the name of the limit that refuses it.
 GAPS = {
-    ("vllm", "gptj"): "it builds GPT-J with transformers, whose GPT-J takes no attention of vLLM's",
-    ("sglang", "gptj"): "it leaves the head's bias out of the logits",
-    ("sglang", "baichuan-7b"): "it does not know the class name of Baichuan 1 7B",
-    ("sglang", "llama4"): "its class for Llama 4 without vision reads no stacked experts",
+    "vllm-gptj": ("vllm", "gptj", {}),
+    "sglang-gptj": ("sglang", "gptj", {}),
+    "sglang-baichuan-1": ("sglang", "baichuan-7b", {}),
+    "sglang-llama4-text": ("sglang", "llama4", {"format": "int8_wo", "exclude": ["*feed_forward*"]}),
 }
 
 
-def expect_gap(request, runtime, model):
-    if gap := GAPS.get((runtime, model)):
-        request.applymarker(pytest.mark.xfail(reason=gap, raises=AssertionError, strict=True))
+@pytest.mark.parametrize("limit", GAPS)
+def test_a_family_that_is_refused_does_fail_in_its_runtime(limit, loads, tmp_path, monkeypatch):
+    (tables := tmp_path / "tables.toml").write_text(f"[limits]\n{limit}.lifted = true\n")
+    monkeypatch.setenv("WEIGHTSMITH_TABLES", str(tables))
+    runtime, model, settings = GAPS[limit]
+    with pytest.raises(AssertionError):
+        loads(runtime, model, **settings)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("runtime", RUNTIME_NAMES)
-def test_a_family_loads_in_the_default_format(runtime, family, loads, request):
-    expect_gap(request, runtime, family)
+def test_a_family_loads_in_the_default_format(runtime, family, loads):
     loads(runtime, family)
 
 
@@ -57,8 +60,7 @@ def test_an_exclusion_is_found_in_a_model_whose_layers_the_runtime_renames(runti
 
 @pytest.mark.parametrize(("model", "experts"), [("granite-moe", "*moe*"), ("llama4", "*feed_forward*")])
 @pytest.mark.parametrize("runtime", RUNTIME_NAMES)
-def test_stacked_experts_that_stay_in_floats_load(runtime, model, experts, loads, request):
-    expect_gap(request, runtime, model)
+def test_stacked_experts_that_stay_in_floats_load(runtime, model, experts, loads):
     loads(runtime, model, format="int8_wo", exclude=[experts])
 
 

@@ -11,7 +11,7 @@ from ..architecture import Architecture
 from ..formats.catalogue import FORMATS, GROUP_SIZES
 from ..hardware import capability_of
 from ..hardware.tables import STRICT, table
-from ..recipe import FormatName, Recipe, RuntimeName, SmoothQuantForm, TargetName
+from ..recipe import FormatName, Recipe, RuntimeName, SmoothQuantForm, TargetName, VariantName
 from ..targets.splitting import round_up
 from .choices import matches
 from .runtimes import generation_of
@@ -34,6 +34,7 @@ class Limit:
     uses: tuple[Feature, ...] = ()
     families: tuple[str, ...] = ()
     except_families: tuple[str, ...] = ()
+    variants: tuple[VariantName, ...] = ()
     smoothquant_forms: tuple[SmoothQuantForm, ...] = ()
     generations: tuple[str, ...] = ()
     input_multiple: PositiveInt | None = None
@@ -43,6 +44,7 @@ class Limit:
         conditions = (
             (recipe.format, self.formats),
             (family, self.families),
+            (None if recipe.native else recipe.variant, self.variants),
             (recipe.smoothquant_form, self.smoothquant_forms),
             (generation_of(capability_of(recipe.gpu)), self.generations),
         )

@@ -154,7 +154,7 @@ def test_the_plan_and_the_card_say_what_loads_the_folder_and_whether_that_was_te
 
 
 def test_an_output_from_before_a_limit_was_known_can_still_be_verified(tmp_path, monkeypatch):
-    tiny_tokenizer().save_pretrained(source := families.build_case("gemma2", tmp_path / "source"))
+    tiny_tokenizer().save_pretrained(source := families.build_case("gemma2", tmp_path / "source").folder)
     (tables := tmp_path / "tables.toml").write_text("[limits]\nsglang-pipeline.lifted = true\n")
     recipe = Recipe.of({"model": str(source), "runtime": "sglang", "format": "fp8_dynamic", "pp": 2, "device": "cpu"})
     with monkeypatch.context() as patch:
