@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-from weightsmith.families import FAMILIES
 from weightsmith.formats.catalogue import FORMATS
 from weightsmith.hardware import known_cards
-from weightsmith.planning.runtimes import RUNTIMES, generation_of
+from weightsmith.models.declared import FAMILIES
+from weightsmith.planning.runtimes.support import RUNTIMES, generation_of
 
 DOCS = Path(__file__).parents[1] / "docs"
 NO_REFERENCE = "**none**"

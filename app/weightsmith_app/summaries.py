@@ -13,7 +13,7 @@ from .drawing import plain, roughly, short_path, table_rows
 if TYPE_CHECKING:  # the wizard's first frame comes before the planner is imported
     from weightsmith import Inspection, Plan, Quality, Report
     from weightsmith.planning.advice import Adviser
-    from weightsmith.planning.machine import Check, Readiness
+    from weightsmith.planning.estimates.machine import Check, Readiness
 
 Rows = list[tuple[str, str]]
 
@@ -44,7 +44,7 @@ def model_rows(model: "Inspection") -> Rows:
 
 
 def plan_rows(plan: "Plan") -> Rows:
-    from weightsmith.planning.runtimes import RUNTIMES
+    from weightsmith.planning.runtimes.support import RUNTIMES
 
     recipe, settings, native = plan.recipe, plan.recipe.calibration, plan.model.family.native
     details = (

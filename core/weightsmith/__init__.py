@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from .recipe import Calibration, Recipe
     from .recipe_file import load_recipe, save_recipe
     from .report import Quality, Report
-    from .sources.access import HubAccess
+    from .sources.hub.access import HubAccess
 
 __all__ = [
     "Batch",
@@ -42,7 +42,7 @@ __all__ = [
 ]
 
 # Imported on first use, the lightest first, so that --help and the wizard's first frame do not wait for the planner.
-_HOMES = ("sources.access", "recipe", "recipe_file", "report", "api")
+_HOMES = ("sources.hub.access", "recipe", "recipe_file", "report", "api")
 
 if not TYPE_CHECKING:
 

@@ -11,15 +11,16 @@ from .errors import Refused
 from .events import Listener, Progress, ignore
 from .files import absolute
 from .planning.capacity import torchrun_place
-from .planning.comparison import notices_of_all, plans_to_compare
-from .planning.output import default_output
+from .planning.compared_formats import notices_of_all, plans_to_compare
+from .planning.output.folder import default_output
+from .planning.output.unfinished import version_of_unfinished_work
 from .planning.pairing import what_to_verify
-from .planning.plan import Plan, make_plan, plan_files, require_workable
-from .planning.serving import serving_command
-from .planning.unfinished import version_of_unfinished_work
+from .planning.plan import Plan
+from .planning.resolve import make_plan, resolve
+from .planning.runtimes.serving import serving_command
 from .recipe import Recipe
 from .report import Quality, Report
-from .sources.access import DEFAULT_ACCESS, HubAccess
+from .sources.hub.access import DEFAULT_ACCESS, HubAccess
 from .sources.model import Model
 from .sources.opening import open_model
 
@@ -32,7 +33,7 @@ class Inspection:
     title: str
     variant: str | None
     container: str
-    general: bool  # no family is declared for it, so transformers' class was surveyed
+    general: bool  # no family is declared for it, so transformers' class was traced
     parameters: int  # tied weights count once
     layers: int
     heads: int
@@ -61,14 +62,14 @@ class Inspection:
             title=model.family.title,
             variant=model.family.variant,
             container=model.source.container,
-            general=model.family.is_general,
+            general=model.family.is_traced,
             parameters=architecture.parameters,
             layers=architecture.layers,
             heads=architecture.heads,
             kv_heads=architecture.kv_heads,
             head_size=architecture.head_size,
             hidden_size=architecture.hidden,
-            intermediate_size=architecture.inner,
+            intermediate_size=architecture.intermediate_size,
             experts=architecture.experts,
             vocabulary=architecture.vocabulary,
             positions=architecture.positions,
@@ -115,21 +116,22 @@ def convert(
     """
     started = time.monotonic()
     if (place := torchrun_place()) and place[0]:
-        from .conversion.follower import follow_torchrun
+        from .conversion.worker import assist_under_torchrun
 
-        return follow_torchrun(recipe, access, *place)
+        return assist_under_torchrun(recipe, access, *place)
     on_event(Progress("prepare", 0, 1, "reading the model's headers"))
     recipe = recipe.changed(output=str(output or recipe.output or default_output(recipe)))
     model = open_model(recipe, access)
 
     def carry_out(recipe: Recipe, *, only_resumes: bool = False) -> Report:
-        planned = require_workable(make_plan(recipe, model, overwrite=overwrite))
+        planned = make_plan(recipe, model, overwrite=overwrite)
+        work = planned.require_work()
         for notice in planned.notices:
             on_event(notice)
         on_event(Progress("prepare", 0, 1, "loading libraries and text"))
-        from .conversion.engine import Job
+        from .conversion.convert import Conversion
 
-        return Job(planned, access, on_event, started, overwrite, only_resumes, save_recipe).carry_out()
+        return Conversion(planned.messages, access, on_event, started, overwrite, only_resumes, save_recipe).run(work)
 
     # A job that stopped before an upgrade resumes with the defaults that it began under.
     if (version := version_of_unfinished_work(absolute(str(recipe.output)))) and version < recipe.version:
@@ -160,9 +162,10 @@ def compare(
     for notice in notices_of_all(plans):
         on_event(notice)
     on_event(Progress("prepare", 0, 1, "loading libraries and text"))
-    from .conversion.comparing import compare_plans
+    from .evaluation.compare import compare_formats
 
-    return list(map(Compared, plans, compare_plans(plans, absolute(text) if text else None, access, on_event)))
+    works = [planned.require_work() for planned in plans]
+    return list(map(Compared, plans, compare_formats(works, absolute(text) if text else None, access, on_event)))
 
 
 def verify(
@@ -180,14 +183,13 @@ def verify(
     """
     on_event(Progress("prepare", 0, 1, "loading libraries and text"))
     found, text_path = what_to_verify(folder, source, access), absolute(text) if text else None
-    from .conversion.engine import verify_folder
-    from .conversion.foreign import is_recorded_source, verify_pair
-    from .conversion.remeasuring import record_quality
-    from .conversion.verification import broken, is_broken
+    from .evaluation.foreign import is_recorded_source, verify_pair
+    from .evaluation.recording import record_quality
+    from .evaluation.verify import broken, is_broken, verify_folder
 
     if isinstance(found, Recipe):
         recipe = found.changed(device=device)
-        planned = require_workable(plan_files(recipe, open_model(recipe, access), is_written=True))
+        planned = resolve(recipe, open_model(recipe, access), is_written=True).require_spec()
         path = absolute(folder)
         command = serving_command(planned.runtime, recipe, planned.model, str(path))
         report = Report.load(path).model_copy(update={"model": recipe.model, "output": str(path), "command": command})

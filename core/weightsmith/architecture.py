@@ -1,12 +1,12 @@
-"""The vocabulary that families speak and everything else reads: modules, their roles, and how they feed each other."""
+"""Describes a model without its weights: its modules, their roles, and which linears read the same input."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 from typing import Any, Literal, NamedTuple
 
-from .errors import Problem
+from .dtypes import ceil_div
 
 Role = Literal[
     "embedding",
@@ -27,11 +27,11 @@ Role = Literal[
     "mlp_norm",
     "router",
     "shared_gate",  # weighs the output of the expert that every token visits
-    "mlp_activated",  # the branch that goes through the activation function
-    "mlp_linear",  # the branch that multiplies it, in a gated MLP
-    "mlp_both",  # those two as one matrix, in that order
+    "gate_proj",  # the branch that goes through the activation function
+    "up_proj",  # the branch that multiplies it, in a gated MLP
+    "gate_up_proj",  # those two as one matrix, in that order
     "mlp_inner_norm",
-    "mlp_out",
+    "down_proj",
     "mlp_out_norm",
     "final_norm",
     "head",
@@ -39,9 +39,8 @@ Role = Literal[
 ]
 Key = str  # a module's name within its block
 CACHE: Key = "cache"  # holds no weights, only the scales of a quantized KV cache
-# "inner" is the one width that may be padded with zeros; "fixed_inner" is divided like it, but never padded.
-SpanKind = Literal["whole", "heads", "kv_heads", "inner", "fixed_inner", "vocabulary"]
-MEDUSA_PATH = "medusa_heads"
+# "intermediate" is the one width that may be padded with zeros. TP divides "fixed_intermediate" too.
+SpanKind = Literal["whole", "heads", "kv_heads", "intermediate", "fixed_intermediate", "vocabulary"]
 Expert = int | Literal["shared"] | None
 
 
@@ -52,8 +51,20 @@ class Span(NamedTuple):
     size: int
 
 
+class WeightRef(NamedTuple):
+    """Says where a module's weight [out, in], or its bias [out], lies in the source's files."""
+
+    tensor: str
+    shape: tuple[int, ...]  # of that whole stored tensor
+    expert: int | None = None  # the index along its first axis, where it stacks all of a layer's experts
+    rows: range | None = None  # where it holds other modules too; the step is 2 if gate and up rows alternate
+    transposed: bool = False  # it is stored as [in, out]
+
+
 @dataclass(frozen=True)
 class Module:
+    """A linear, a norm, an embedding table, or any other parameter."""
+
     role: Role
     path: str  # as the source's files name it, from its block
     # A "small" linear is never quantized. A "tensor" is any other parameter, with `path` as its whole name.
@@ -70,6 +81,8 @@ class Module:
     runs_as: tuple[str, ...] = ()
     dimensions: tuple[int, ...] = ()  # of a "tensor"
     kept_type: str | None = None  # the safetensors type of a module that is not cast to the checkpoint's own
+    # Its weight and bias, named from its block, if they are parts of larger tensors. `path` then names its output.
+    stored_in: tuple[WeightRef, ...] = ()
 
     @cached_property
     def key(self) -> Key:
@@ -79,6 +92,7 @@ class Module:
 
     @property
     def places(self) -> tuple[str, ...]:
+        """Its paths in the class that runs it."""
         return self.runs_as or (self.path,)
 
     @property
@@ -86,8 +100,8 @@ class Module:
         return isinstance(self.expert, int)
 
     @property
-    def rests(self) -> bool:
-        """Whether it stays in host memory, and visits the GPU only a piece at a time."""
+    def can_offload(self) -> bool:
+        """Whether it is large and used in pieces: a routed expert, an embedding table or a head."""
         return self.is_routed or self.kind == "table" or any(span.kind == "vocabulary" for span in self.rows)
 
     @cached_property
@@ -106,7 +120,7 @@ class Module:
         turns = [other.size // self.groups for other in self.rows]
         size, before, part = turns[span], sum(turns[:span]), part or range(self.rows[span].size)
         shifts = {
-            turn: turn * (sum(turns) - size) + before for turn in range(part.start // size, -(-part.stop // size))
+            turn: turn * (sum(turns) - size) + before for turn in range(part.start // size, ceil_div(part.stop, size))
         }
         return [
             range(max(part.start, turn * size) + shift, min(part.stop, (turn + 1) * size) + shift)
@@ -114,6 +128,8 @@ class Module:
         ]
 
     def resized(self, kind: SpanKind, size: int) -> "Module":
+        """The module with every span of that kind padded to `size`."""
+
         def resize(span: Span) -> Span:
             return Span(kind, size) if span.kind == kind else span
 
@@ -125,12 +141,12 @@ class Module:
 
 
 @dataclass(frozen=True)
-class Feed:
-    """Linears that read the same input, which calibration measures once."""
+class InputGroup:
+    """Linears that read the same input, and so share one Hessian and one pre-quant scale."""
 
     fused: tuple[tuple[Key, ...], ...]  # in the sets that a runtime multiplies as one matrix
     # The module whose last span of output channels can be rescaled to rescale that input, if there is one.
-    producer: Key | None
+    prev_op: Key | None
     beside: Key | None = None  # a second norm, whose output follows the producer's in that input
 
     @cached_property
@@ -144,25 +160,28 @@ class Feed:
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """Layers that are alike share one of these."""
+    """The modules of one block. Layers that are alike share one of these objects."""
 
     modules: tuple[Module, ...]
-    feeds: tuple[Feed, ...] = ()
+    input_groups: tuple[InputGroup, ...] = ()
 
     @cached_property
     def by_key(self) -> dict[Key, Module]:
         return {module.key: module for module in self.modules}
 
     @cached_property
-    def feed_of(self) -> dict[Key, Feed]:
-        return {key: feed for feed in self.feeds for key in feed.linears}
+    def input_group_of(self) -> dict[Key, InputGroup]:
+        return {key: input_group for input_group in self.input_groups for key in input_group.linears}
 
 
 @dataclass(frozen=True)
 class Block:
-    """What is in memory at one time: the embeddings, one layer, the final norm with the head, and so on."""
+    """A part of the model that is in memory at one time.
 
-    kind: Literal["embeddings", "layer", "head", "medusa", "carried"]
+    It is the embeddings, one layer, the final norm with the head, an extra head, or tensors that only pass through.
+    """
+
+    kind: Literal["embeddings", "layer", "head", "extra_head", "passthrough"]
     name: str
     contents: Layer
     layer: int | None = None
@@ -173,8 +192,8 @@ class Block:
         return self.contents.modules
 
     @property
-    def feeds(self) -> tuple[Feed, ...]:
-        return self.contents.feeds
+    def input_groups(self) -> tuple[InputGroup, ...]:
+        return self.contents.input_groups
 
     @property
     def linears(self) -> tuple[Module, ...]:
@@ -186,18 +205,25 @@ class Block:
     def path(self, module: Module) -> str:
         return self.prefix + module.path
 
-    def feed(self, key: Key) -> Feed | None:
-        return self.contents.feed_of.get(key)
+    def input_group(self, key: Key) -> InputGroup | None:
+        return self.contents.input_group_of.get(key)
+
+    def weight_refs(self, module: Module) -> tuple[WeightRef, ...]:
+        """Where the source stores a module's weight, and then its bias if it has one."""
+        if module.stored_in:
+            return tuple(ref._replace(tensor=self.prefix + ref.tensor) for ref in module.stored_in)
+        path, shape = self.path(module), module.shape
+        if module.kind == "tensor":
+            return (WeightRef(path, shape),)
+        weight = WeightRef(f"{path}.weight", shape[::-1] if module.transposed else shape, transposed=module.transposed)
+        return (weight, WeightRef(f"{path}.bias", shape[:1])) if module.bias else (weight,)
 
     def stored_shapes(self, module: Module) -> dict[str, tuple[int, ...]]:
-        """A module's tensors as the source names and shapes them: its weight, then its bias."""
-        if module.kind == "tensor":
-            return {self.path(module): module.shape}
-        weight = {f"{self.path(module)}.weight": module.shape[::-1] if module.transposed else module.shape}
-        return weight | ({f"{self.path(module)}.bias": module.shape[:1]} if module.bias else {})
+        """The names and shapes of the source's tensors that hold a module."""
+        return {ref.tensor: ref.shape for ref in self.weight_refs(module)}
 
     def with_modules(self, modules: tuple[Module, ...]) -> "Block":
-        return self if modules == self.modules else replace(self, contents=Layer(modules, self.feeds))
+        return self if modules == self.modules else replace(self, contents=Layer(modules, self.input_groups))
 
     def resized(self, kind: SpanKind, size: int) -> "Block":
         return self.with_modules(tuple(module.resized(kind, size) for module in self.modules))
@@ -205,7 +231,7 @@ class Block:
 
 @dataclass(frozen=True)
 class Runnable:
-    """What computes the model."""
+    """Says which class computes the model, and with which config."""
 
     config: Mapping[str, Any]  # for transformers; or the settings of our own decoder
     layers_path: str
@@ -215,47 +241,14 @@ class Runnable:
 
 
 @dataclass(frozen=True)
-class RankForm:
-    """The model as TensorRT-LLM's class for it wants it, and what that class cannot do."""
-
-    # Beyond the sizes. A `Problem` for a value is something that the source's config says and this one cannot.
-    config: Mapping[str, Any]
-    names: Mapping[Key, str] = field(default_factory=dict)  # where they are not the usual ones
-    inner_key: str = "intermediate_size"
-    splits: bool = True
-    pipelines: bool = True
-    has_plain_layers: bool = True  # some formats swap in simpler attention and norms, which must compute the same
-    fp8_by_row: bool = False  # known to build with FP8 scales for each row
-    always_pads: bool = False  # its published intermediate sizes are odd
-    qkv_by_head: bool = False
-    splits_embedding: bool = False  # whatever the config says
-    casts_before_offset: bool = False
-    sinusoids: bool = False  # a table of positions that the source computes has to be stored
-    adds_bias_on_every_rank: bool = False  # so the MLP's last bias is zero on all but the first
-    head_factor: float = 1
-    warnings: tuple[str, ...] = ()
-
-    @property
-    def problems(self) -> list[Problem]:
-        return [value for value in self.config.values() if isinstance(value, Problem)]
-
-
-@dataclass(frozen=True)
-class Draft:
-    """What an EAGLE-3 draft reads of its base model."""
-
-    state_width: int
-    named_layers: tuple[Any, ...]  # as its config has them; none for the usual three
-    norms_residual: bool
-
-
-@dataclass(frozen=True)
 class Architecture:
+    """A whole model: its sizes, and its modules block by block."""
+
     hidden: int
     heads: int
     kv_heads: int
     head_size: int
-    inner: int  # of one expert, where there are experts
+    intermediate_size: int  # of one expert, where there are experts
     vocabulary: int
     positions: int
     tied: bool
@@ -264,15 +257,15 @@ class Architecture:
     layers_path: str
     tail: Layer  # what follows the layers: as a rule the final norm, and always the head
     runnable: Runnable
-    ranks: RankForm
-    # Where config.json keeps `inner`, and how many times; None if it has no way to say a padded size.
-    inner_key: tuple[str, ...] | None = ("intermediate_size",)
-    inner_factor: int = 1
+    activation: str  # of the MLPs, by transformers' name for it
+    # Where config.json keeps `intermediate_size`, and how many times; None if it has no way to say a padded size.
+    intermediate_key: tuple[str, ...] | None = ("intermediate_size",)
+    intermediate_factor: int = 1
     experts: int = 0
     has_cache: bool = True  # every layer has plain keys and values, which can be quantized
-    carried: tuple[Module, ...] = ()  # what text does not pass through, such as a vision tower
-    medusa: tuple[Layer, ...] = ()  # further heads, each of which guesses one token further on
-    draft: Draft | None = None
+    passthrough: tuple[Module, ...] = ()  # what text does not pass through, such as a vision tower
+    extra_heads: tuple[Block, ...] = ()  # they read what the head reads, to guess tokens further on
+    stands_alone: bool = True  # it reads tokens, and not the hidden states of another model
     ignored: tuple[str, ...] = ()  # patterns of tensors that the model never loads
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
@@ -297,18 +290,17 @@ class Architecture:
         yield self.embedding_block
         yield from map(self.layer_block, range(self.layers))
         yield self.head_block
-        for index, head in enumerate(self.medusa):
-            yield Block("medusa", f"Medusa head {index + 1}", head, prefix=f"{MEDUSA_PATH}.{index}.")
-        if self.carried:
-            yield Block("carried", "unchanged tensors", Layer(self.carried))
+        yield from self.extra_heads
+        if self.passthrough:
+            yield Block("passthrough", "unchanged tensors", Layer(self.passthrough))
 
     @property
     def layer_modules(self) -> list[Module]:
-        """Those of each kind of layer, once."""
+        """The modules of each kind of layer, once."""
         return [module for layer in dict.fromkeys(self.stack) for module in layer.modules]
 
     @property
     def parameters(self) -> int:
-        """Tied weights count once."""
+        """The number of weights. Tied ones count once."""
         total = sum(module.parameters for block in self.blocks() for module in block.modules)
         return total - self.tied * prod(self.head_block.module("head").shape)

@@ -1,27 +1,21 @@
-"""A recipe: every choice that a conversion needs, and nothing that is a secret or a fact about one machine's cache."""
+"""A recipe holds every choice that a conversion needs, and no secret or fact about one machine's cache."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
 
+from .dtypes import DtypeName
 from .errors import Problem, Refused, nearest
+from .formats.catalogue import FORMATS, SPELLINGS, CacheFormatName, FormatChoice, FormatName, SmoothQuantForm
+from .formats.methods import METHODS, MethodName
 from .wording import listed
 
 RECIPE_VERSION = 2
 
-FormatName = Literal[
-    "full_prec", "fp8", "fp8_dynamic", "mxfp8", "nvfp4", "int8_wo", "int4_wo", "int8_sq", "int4_awq", "w4a8_awq"
-]
-FormatChoice = Literal[FormatName, "auto"]
-HeadFormatName = Literal["fp8", "nvfp4", "mxfp8", "int4_awq"]
 RuntimeName = Literal["trtllm", "vllm", "trtllm-engine", "sglang", "edge-llm", "transformers"]
 TargetName = Literal["modelopt", "compressed-tensors", "trtllm-ranks"]
-DtypeName = Literal["float16", "bfloat16", "float32"]
-MethodName = Literal["gram", "modelopt"]
-CacheFormatName = Literal["fp8", "int8"]
-SmoothQuantForm = Literal["modelopt", "per_tensor", "per_channel", "per_tensor_per_token", "per_channel_per_token"]
 VariantName = Literal["glm", "chatglm", "chatglm2", "chatglm3", "glm4", "v1_7b", "v1_13b", "v2_7b", "v2_13b"]
 WeightOrder = Literal["portable", "ampere", "hopper", "plain"]
 
@@ -42,14 +36,37 @@ _DEFAULTS = {
 }
 
 
-def _one_of(names: Any) -> BeforeValidator:
-    """Take a choice in any letter case, with `-` or `_`."""
-    by_spelling = {name.replace("-", "_"): name for name in get_args(names)}
+_NAMED_TYPES = {
+    "variant": VariantName,
+    "runtime": RuntimeName,
+    "target": TargetName,
+    "dtype": DtypeName,
+    "smoothquant_form": SmoothQuantForm,
+    "kv_cache": CacheFormatName,
+    "logits_dtype": Literal["float16", "float32"],
+    "weight_order": WeightOrder,
+}
+
+
+def choices_of(key: str) -> tuple[str, ...]:
+    """The names that a recipe's key takes. There are none for a key that takes a number, a switch or free text."""
+    from_tables: dict[str, Collection[str]] = {
+        "format": [*FORMATS, "auto"],
+        "layer_format": FORMATS,
+        "lm_head": [name for name, format in FORMATS.items() if format.suits_head],
+        "method": METHODS,
+    }
+    return tuple(from_tables.get(key) or get_args(_NAMED_TYPES.get(key)))
+
+
+def _one_of(key: str) -> BeforeValidator:
+    """A validator that takes one of the key's names in any letter case, with `-` or `_`, or by another spelling."""
 
     def choose(value: object) -> object:
+        by_spelling = {name.replace("-", "_"): name for name in choices_of(key)}
         spelling = str(value).strip().lower().replace("-", "_")
-        if spelling in by_spelling:
-            return by_spelling[spelling]
+        if found := by_spelling.get(SPELLINGS.get(spelling, spelling)):
+            return found
         if spelling == "none":
             return None
         close = nearest(spelling, by_spelling)
@@ -83,6 +100,7 @@ def _version(version: int) -> int:
 
 
 Text = Annotated[str, Field(min_length=1)]
+KnownFormat = Annotated[FormatName, _one_of("layer_format")]
 
 
 class _Settings(BaseModel):
@@ -107,20 +125,20 @@ class Calibration(_Settings):
 
 
 class Recipe(_Settings):
-    """What is left as None is chosen by the plan, which returns the recipe with its choices filled in."""
+    """The settings of one conversion. The plan chooses what is left as None, and returns the recipe filled in."""
 
     version: Annotated[int, AfterValidator(_version)] = RECIPE_VERSION
     model: Text
     revision: Text | None = None
     tokenizer: Text | None = None
-    variant: Annotated[VariantName | None, _one_of(VariantName)] = None
+    variant: Annotated[VariantName | None, _one_of("variant")] = None
     dequantize: bool = False
     base_model: Text | None = None  # of an EAGLE-3 draft
     base_revision: Text | None = None
     output: Text | None = None
 
-    runtime: Annotated[RuntimeName | None, _one_of(RuntimeName)] = None
-    target: Annotated[TargetName | None, _one_of(TargetName)] = None
+    runtime: Annotated[RuntimeName | None, _one_of("runtime")] = None
+    target: Annotated[TargetName | None, _one_of("target")] = None
     gpu: Text | None = None
     tp: PositiveInt = 1
     pp: PositiveInt = 1
@@ -136,15 +154,15 @@ class Recipe(_Settings):
     quantize_medusa: bool = False
     draft_length: PositiveInt | None = None
 
-    format: Annotated[FormatChoice, _one_of(FormatChoice)] = "fp8"
+    format: Annotated[FormatChoice, _one_of("format")] = "fp8"
     max_size: Annotated[PositiveInt | None, BeforeValidator(_byte_count)] = None
-    dtype: Annotated[DtypeName | None, _one_of(DtypeName)] = None
+    dtype: Annotated[DtypeName | None, _one_of("dtype")] = None
     group_size: PositiveInt | None = None
-    method: Annotated[MethodName | None, _one_of(MethodName)] = None
+    method: Annotated[MethodName | None, _one_of("method")] = None
     alpha: Annotated[float, Field(ge=0, le=1)] | None = None
-    smoothquant_form: Annotated[SmoothQuantForm | None, _one_of(SmoothQuantForm)] = None
-    kv_cache: Annotated[CacheFormatName | None, _one_of(CacheFormatName)] = None
-    lm_head: Annotated[HeadFormatName | None, _one_of(HeadFormatName)] = None
+    smoothquant_form: Annotated[SmoothQuantForm | None, _one_of("smoothquant_form")] = None
+    kv_cache: Annotated[CacheFormatName | None, _one_of("kv_cache")] = None
+    lm_head: Annotated[FormatName | None, _one_of("lm_head")] = None
     exclude: Annotated[tuple[Text, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v)] = ()
     scales: Text | None = None
     min_input_scale: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
@@ -153,8 +171,8 @@ class Recipe(_Settings):
     embedding_sharding_dim: Annotated[int, Field(ge=0, le=1)] = 0
     share_embedding: bool = False
     int8_embedding: bool = False
-    logits_dtype: Annotated[Literal["float16", "float32"] | None, _one_of(Literal["float16", "float32"])] = None
-    weight_order: Annotated[WeightOrder | None, _one_of(WeightOrder)] = None
+    logits_dtype: Annotated[Literal["float16", "float32"] | None, _one_of("logits_dtype")] = None
+    weight_order: Annotated[WeightOrder | None, _one_of("weight_order")] = None
 
     calibration: Calibration = Calibration()
     device: Annotated[str, AfterValidator(_device)] | None = None
@@ -163,7 +181,7 @@ class Recipe(_Settings):
     verify: bool = True
 
     # Written by a run, so that the next one repeats it.
-    layer_formats: dict[str, Annotated[FormatName, _one_of(FormatName)]] = {}  # what `auto` chose
+    layer_formats: dict[str, KnownFormat] = {}  # what `auto` chose
     smaller_batches: dict[int, PositiveInt] = {}  # the batch size from each step on, where memory ran out
     checksums: dict[str, str] = {}  # of the local inputs, by the key that names each
     made_with: dict[str, str] = {}  # package versions of the run that saved this recipe
@@ -182,9 +200,13 @@ class Recipe(_Settings):
 
     @property
     def plain_format(self) -> FormatName:
-        """For code that `auto` never reaches, since the plan has put the lowest of its formats in its place."""
+        """The format, for code that never sees `auto`: the plan puts the lowest format of a mix in its place."""
         assert self.format != "auto"
         return self.format
+
+    @property
+    def quantizes_extra_heads(self) -> bool:
+        return self.quantize_medusa
 
     def with_inputs(self, rename: Callable[[str], str]) -> Self:
         """The recipe with the name of every input, the calibration data too, passed through `rename`."""

@@ -31,7 +31,7 @@ class Quality(BaseModel):
     tokens: int = 0
     text: str = "builtin"
     kl_without_cache: float | None = None  # with a quantized KV cache: the KL if that stayed in floats
-    draft_top1: float | None = None  # the share of guesses on which a draft, or Medusa heads, agree with the float ones
+    draft_top1: float | None = None  # the share of guesses on which a draft, or extra heads, agree with the float ones
 
     @property
     def warning(self) -> str | None:

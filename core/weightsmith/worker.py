@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from .jobs import Job, work
-from .sources.access import HubAccess
+from .sources.hub.access import HubAccess
 
 if __name__ == "__main__":
     options = json.loads(sys.argv[2])

@@ -5,7 +5,7 @@ import pytest
 
 from support.simulated import SearchableHub
 from weightsmith import hardware
-from weightsmith.planning import runtimes
+from weightsmith.planning.runtimes import support
 from weightsmith_app.wizard import background, model
 
 
@@ -35,8 +35,8 @@ def bare_machine(searchable_hub, monkeypatch):
 
     monkeypatch.setattr(pynvml, "nvmlInit", no_driver)
     monkeypatch.setattr(hardware, "host_memory", lambda: hardware.Memory("RAM", 21 * 2**30, 512 * 2**30))
-    monkeypatch.setattr(runtimes, "find_spec", lambda name: None)
-    monkeypatch.setattr(runtimes.shutil, "which", lambda name: None)
+    monkeypatch.setattr(support, "find_spec", lambda name: None)
+    monkeypatch.setattr(support.shutil, "which", lambda name: None)
     monkeypatch.setattr(model, "_PAUSE", 0.01)
     monkeypatch.setenv("COLORTERM", "truecolor")
     for name in ("NO_COLOR", "COLORFGBG", "WEIGHTSMITH_THEME"):

@@ -8,7 +8,7 @@ from support.pilot import drive
 from support.published import llama_shaped
 from support.simulated import RecordedJob
 from weightsmith import HubAccess, Progress, Recipe, Refused, jobs, load_recipe, plan
-from weightsmith.planning.footprint import estimate_footprint
+from weightsmith.planning.estimates.serving_memory import estimate_footprint
 from weightsmith_app.cli.commands import cli
 from weightsmith_app.tracker import Tracker
 
@@ -78,7 +78,7 @@ def test_the_best_mix_that_fits_becomes_a_budget(tmp_path):
     drive(Recipe(model=str(llama_shaped(tmp_path, "8B")), runtime="vllm", gpu="sm89 14GB"), script)
     planned = plan(mixed[0])
     searched = estimate_footprint(
-        planned.recipe.changed(layer_formats=planned.request.recipe.layer_formats), planned.model
+        planned.recipe.changed(layer_formats=planned.spec.request.recipe.layer_formats), planned.model
     )
     assert 0.89 * searched.capacity < searched.fullest.total <= 0.9 * searched.capacity
     assert searched.fullest.weights == pytest.approx(planned.weight_bytes, rel=0.002)

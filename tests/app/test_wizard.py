@@ -11,7 +11,7 @@ from support.pilot import LARGE, drive
 from support.published import llama_shaped
 from support.simulated import GIB, install_gpus
 from weightsmith import Calibration, HubAccess, Recipe, Refused, convert, load_recipe, plan
-from weightsmith.planning import runtimes
+from weightsmith.planning.runtimes import support
 from weightsmith_app.cli.commands import cli
 from weightsmith_app.wizard import options
 from weightsmith_app.wizard.draft import Draft
@@ -57,7 +57,7 @@ def test_eight_gpus_get_a_layout_and_a_format_that_fit_and_the_recipe_is_saved(t
 
 
 def test_the_recommendation_follows_the_gpu_and_the_load_but_never_replaces_an_answer(tmp_path, monkeypatch):
-    monkeypatch.setattr(runtimes, "find_spec", lambda name: name == "vllm")
+    monkeypatch.setattr(support, "find_spec", lambda name: name == "vllm")
 
     async def script(user):
         await user.enters_until("Which program")

@@ -9,7 +9,7 @@ from support.simulated import GIB, RecordedJob, example_report, install_gpus
 from weightsmith import HubAccess, Notice, Recipe, hardware, jobs, plan
 from weightsmith.events import Ended
 from weightsmith.output_folder import staging_folder
-from weightsmith.planning.machine import check_machine
+from weightsmith.planning.estimates.machine import check_machine
 from weightsmith_app.wizard.draft import Draft
 from weightsmith_app.wizard.meters import MemoryHistory
 from weightsmith_app.wizard.start import draft_of

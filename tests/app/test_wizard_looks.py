@@ -10,8 +10,8 @@ from support.published import llama_shaped
 from support.simulated import GIB, RecordedJob, example_report, install_gpus
 from weightsmith import HubAccess, Recipe
 from weightsmith.events import Ended
-from weightsmith.planning import machine
-from weightsmith.planning.workload import Workload
+from weightsmith.planning.estimates import machine
+from weightsmith.planning.estimates.workload import Workload
 from weightsmith_app.wizard import calibration, order, run, start
 from weightsmith_app.wizard.app import Wizard
 

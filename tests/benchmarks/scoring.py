@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from weightsmith.formats.catalogue import FORMATS
 from weightsmith.formats.packing import unpack_fp4, unpack_row_pairs
-from weightsmith.formats.rounding import dequantize, nearest, round_activations
+from weightsmith.formats.quantize import dequantize, nearest, round_activations
 
 
 class Scorer:

@@ -18,7 +18,7 @@ from synthetic import SHAPES
 
 import weightsmith
 from weightsmith import jobs
-from weightsmith.planning.workload import estimate_workload
+from weightsmith.planning.estimates.workload import estimate_workload
 from weightsmith_app.tracker import Tracker
 
 HERE = Path(__file__).parent

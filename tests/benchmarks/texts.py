@@ -8,9 +8,9 @@ import torch
 from transformers import AutoTokenizer
 
 from weightsmith import Recipe
-from weightsmith.calibration.data import DEFAULT_LENGTH, DEFAULT_SAMPLES
-from weightsmith.calibration.documents import builtin_documents
-from weightsmith.calibration.samples import Packer
+from weightsmith.data.documents import builtin_documents
+from weightsmith.data.origin import DEFAULT_LENGTH, DEFAULT_SAMPLES
+from weightsmith.data.samples import Packer
 from weightsmith.sources.opening import open_model
 
 # The Gram method's constants were tuned on other modules, and on the half of WikiText's validation split that

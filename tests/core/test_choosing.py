@@ -19,8 +19,7 @@ from support.checkpoints import (
 from support.families import VOCABULARY, build_case
 from support.models import random_tokens, save_tiny, save_tokens
 from weightsmith import Refused
-from weightsmith.conversion import engine
-from weightsmith.conversion.calibrator import Calibrator
+from weightsmith.pipeline.calibrator import Calibrator
 from weightsmith.sources.tensors import SourceWeights
 
 
@@ -90,7 +89,7 @@ def test_the_saved_recipe_replays_without_searching(llama, tmp_path, out, monkey
     )
     assert (recipe.format, len(recipe.layer_formats), recipe.runtime) == ("auto", 14, "trtllm")
     assert {layer["quant_algo"] for layer in layers.values()} == {"W4A16_AWQ", "W8A16"}
-    monkeypatch.delattr(engine, "choose_formats")
+    monkeypatch.delattr("weightsmith.conversion.convert.choose_formats")
     weightsmith.convert(recipe, tmp_path / "again")
     assert weight_bytes(tmp_path / "again") == weight_bytes(out)
 

@@ -17,10 +17,10 @@ from support.checkpoints import plan
 from support.families import ARCTIC, IN_TRANSFORMERS, QWEN1, REFINED_WEB
 from support.models import save_config
 from weightsmith import Recipe, Refused, load_recipe
-from weightsmith.calibration.data_files import DataFile, file_documents
-from weightsmith.calibration.documents import Chat, Text, Tokens
-from weightsmith.families import FAMILIES
-from weightsmith.families.family import Config
+from weightsmith.data.data_files import DataFile, file_documents
+from weightsmith.data.documents import Chat, Text, Tokens
+from weightsmith.models.declared import FAMILIES
+from weightsmith.models.family import Config
 from weightsmith.sources.repository import read_headers
 
 WEIGHTS = save({"a": torch.ones(2, 3), "b": torch.ones(4, dtype=torch.float16)}, {"format": "pt"})

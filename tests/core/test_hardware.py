@@ -13,8 +13,8 @@ from support.checkpoints import plan
 from support.simulated import GIB, install_gpus
 from weightsmith import hardware
 from weightsmith.hardware import cuda_order, driver, memory
-from weightsmith.planning.machine import check_machine, served_here
-from weightsmith.sources.access import HubAccess
+from weightsmith.planning.estimates.machine import check_machine, served_here
+from weightsmith.sources.hub.access import HubAccess
 
 
 def answer(monkeypatch, function, answers):

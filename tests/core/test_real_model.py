@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import weightsmith
 from support.checkpoints import convert
 from support.models import SMOLLM2
-from weightsmith.calibration.documents import builtin_documents
+from weightsmith.data.documents import builtin_documents
 
 pytestmark = pytest.mark.hub
 

@@ -14,15 +14,15 @@ import torch
 from safetensors import safe_open
 
 import weightsmith
-from weightsmith.calibration.samples import Packer
-from weightsmith.conversion.sampling import verification_samples
-from weightsmith.conversion.verification import Comparison
+from weightsmith.data.samples import Packer
+from weightsmith.evaluation.verifier import Verifier
 from weightsmith.events import ignore
 from weightsmith.hardware import capability_of
-from weightsmith.planning.plan import plan_files
-from weightsmith.planning.runtimes import RUNTIMES
+from weightsmith.pipeline.sampling import verification_samples
+from weightsmith.planning.resolve import resolve
+from weightsmith.planning.runtimes.support import RUNTIMES
 from weightsmith.report import Report
-from weightsmith.sources.access import DEFAULT_ACCESS
+from weightsmith.sources.hub.access import DEFAULT_ACCESS
 from weightsmith.sources.opening import open_model
 from weightsmith.sources.tensors import SourceWeights
 
@@ -52,7 +52,7 @@ class Outcome:
 
 def replanned(folder, source=None):
     recipe = weightsmith.load_recipe(folder).changed(output=None, device="cpu", **(source or {}))
-    return plan_files(recipe, open_model(recipe, DEFAULT_ACCESS))
+    return resolve(recipe, open_model(recipe, DEFAULT_ACCESS), is_written=True)
 
 
 def capability_for(plan):
@@ -77,8 +77,8 @@ def simulate(plan, folder):
     """The report's verification tokens, and weightsmith's logits on them for the source and for the folder."""
     model = plan.model
     tokens = torch.tensor(verification_samples(Packer(model, DEFAULT_ACCESS), model, None, DEFAULT_ACCESS).windows)
-    comparison = Comparison.of_folder(model, SourceWeights(model), plan.layout, Path(folder), torch.device("cpu"))
-    return tokens, *(torch.cat(parts) for parts in zip(*comparison.logits(tokens, ignore), strict=True))
+    verifier = Verifier.of_folder(model, SourceWeights(model), plan.layout, Path(folder), torch.device("cpu"))
+    return tokens, *(torch.cat(parts) for parts in zip(*verifier.logits(tokens, ignore), strict=True))
 
 
 def check(loader, folder, plan, *, simulated=None, capability=None):
@@ -107,10 +107,10 @@ def check(loader, folder, plan, *, simulated=None, capability=None):
 def _loading_faults(answer, folder, plan):
     recipe = plan.recipe
     # A runtime builds no more of a vision tower than it uses. What it does build has to be filled all the same.
-    carried = {
+    passthrough = {
         tensor.name for block in plan.layout.blocks if block.block.kind == "carried" for tensor in block.tensors()
     }
-    if unconsumed := sorted({*answer["unconsumed"], *stored_names(folder) - set(answer["tensors"])} - carried):
+    if unconsumed := sorted({*answer["unconsumed"], *stored_names(folder) - set(answer["tensors"])} - passthrough):
         yield f"{len(unconsumed)} tensors reached no parameter: {unconsumed[:6]}"
     if answer["unfilled"]:
         yield f"{len(answer['unfilled'])} parameters kept their initial values: {answer['unfilled'][:6]}"

@@ -43,8 +43,8 @@ def test_a_mix_of_formats_loads(runtime, target, gpu, model, loads, loader_of, s
     if planned.problems:
         pytest.skip(f"the plan refuses it: {planned.problems[0].cause}")
     chosen = {}
-    for number, group in enumerate(planned.mix.groups):
-        rungs = planned.mix.rungs(group)
+    for number, group in enumerate(planned.task.mix.groups):
+        rungs = planned.task.mix.rungs(group)
         chosen |= dict.fromkeys(group.names, rungs[(group.layer if group.has_experts else number) % len(rungs)])
     assert len(set(chosen.values())) > 1
     loads(runtime, model, layer_formats=chosen, **settings)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from weightsmith.planning.runtimes import RUNTIMES
+from weightsmith.planning.runtimes.support import RUNTIMES
 
 from .check import check
 from .process import RUNTIME_NAMES

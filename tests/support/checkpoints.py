@@ -9,7 +9,7 @@ from safetensors import safe_open
 from transformers import AutoModelForCausalLM
 
 import weightsmith
-from weightsmith.conversion.verification import Comparison
+from weightsmith.evaluation.verifier import Verifier
 from weightsmith.events import ignore
 from weightsmith.sources.tensors import SourceWeights
 
@@ -56,10 +56,10 @@ def _replanned(folder):
 def our_logits(folder, tokens, flat=False):
     """Of the source and of the checkpoint, as verification computes them."""
     planned = _replanned(folder)
-    comparison = Comparison.of_folder(
+    verifier = Verifier.of_folder(
         planned.model, SourceWeights(planned.model), planned.layout, Path(folder), torch.device("cpu")
     )
-    logits = [torch.cat(parts) for parts in zip(*comparison.logits(tokens, ignore), strict=True)]
+    logits = [torch.cat(parts) for parts in zip(*verifier.logits(tokens, ignore), strict=True)]
     return logits if flat else [rows.view(*tokens.shape, -1) for rows in logits]
 
 

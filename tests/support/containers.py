@@ -14,7 +14,7 @@ import torch.distributed.checkpoint
 import yaml
 from safetensors.torch import load_file
 
-from weightsmith.calibration.documents import builtin_documents
+from weightsmith.data.documents import builtin_documents
 
 from .checkpoints import REFERENCE, convert, read_json, weight_bytes
 

@@ -12,7 +12,7 @@ import torch
 
 from support.remote import Remote, connection_lost
 from weightsmith import Failed
-from weightsmith.running.linear import Linear
+from weightsmith.models.linear import Linear
 
 FILE_EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir"}
 CHANCES = {

@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from weightsmith.calibration.documents import builtin_documents
+from weightsmith.data.documents import builtin_documents
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 384

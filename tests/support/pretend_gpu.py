@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from weightsmith.calibration.feedback import round_one_by_one
+from weightsmith.algorithms.gptq_columns import round_one_by_one
 
 GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
 CROSS_DEVICES = {"copy_", "__set__", "_has_compatible_shallow_copy_type", "__deepcopy__"}
@@ -82,9 +82,8 @@ def pretend_gpu(capability=(7, 5), free=2**36, is_integrated=False):
     }
     with (
         mock.patch.multiple(torch.cuda, **{name: mock.Mock(return_value=value) for name, value in answers.items()}),
-        mock.patch("weightsmith.conversion.engine.choose_device", return_value=GPU),
-        mock.patch("weightsmith.conversion.comparing.choose_device", return_value=GPU),
-        mock.patch("weightsmith.calibration.feedback._kernel", return_value=(round_one_by_one, None)),
+        mock.patch("weightsmith.pipeline.device.choose_device", return_value=GPU),
+        mock.patch("weightsmith.algorithms.gptq_solver._kernel", return_value=(round_one_by_one, None)),
         mock.patch.object(Tensor, "record_stream", lambda *_: None),
         PretendGpu() as device,
     ):

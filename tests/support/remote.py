@@ -2,7 +2,7 @@
 
 import shutil
 
-from weightsmith.sources.access import Unreachable
+from weightsmith.sources.hub.access import Unreachable
 from weightsmith.sources.repository import Folder
 
 

@@ -118,7 +118,7 @@ def plan(as_json: bool, overwrite: bool, save_recipe: str | None, **given: Any) 
 def _print_plan(asked: Recipe, planned: "Plan", access: HubAccess, *, as_json: bool) -> list[str]:
     """With the estimates and the advice, whose cautions it returns."""
     from weightsmith.planning.advice import Adviser
-    from weightsmith.planning.machine import check_machine, served_here
+    from weightsmith.planning.estimates.machine import check_machine, served_here
 
     if not planned.ok:
         if as_json:
@@ -278,11 +278,10 @@ def start(
     recipe: Recipe, access: HubAccess, *, overwrite: bool, detach: bool, as_json: bool, save_recipe: str | None = None
 ) -> int:
     """Run a recipe as `convert` does, and give the exit code."""
-    from weightsmith.planning.plan import require_workable
-
     save_recipe = save_recipe and str(absolute(save_recipe))
     if detach or save_recipe:
-        planned = require_workable(weightsmith.plan(recipe, overwrite=overwrite, access=access))
+        planned = weightsmith.plan(recipe, overwrite=overwrite, access=access)
+        planned.require_work()
     if save_recipe:
         if absolute(save_recipe).is_relative_to(planned.output):
             raise Refused(f"{save_recipe} is inside the output, which gets its own recipe.", "Save it somewhere else.")

@@ -1,12 +1,12 @@
 """The command line's options, and the recipe that they make. The recipe's schema checks the values."""
 
 from collections.abc import Callable
-from typing import Any, get_args
+from typing import Any
 
 import click
 
 from weightsmith import HubAccess, Recipe
-from weightsmith import recipe as names
+from weightsmith.recipe import choices_of
 
 Command = Callable[..., Any]
 _CALIBRATION = "calibration_"
@@ -21,8 +21,9 @@ def _together(*options: Callable[[Command], Command]) -> Callable[[Command], Com
     return apply
 
 
-def _choice(flag: str, choices: Any, meaning: str) -> Callable[[Command], Command]:
-    return click.option(flag, metavar="NAME", help=f"{meaning}: {', '.join(get_args(choices))}.")
+def _choice(flag: str, meaning: str) -> Callable[[Command], Command]:
+    names = choices_of(flag.removeprefix("--").replace("-", "_"))
+    return click.option(flag, metavar="NAME", help=f"{meaning}: {', '.join(names)}.")
 
 
 def _calibration(flag: str, key: str, metavar: str, meaning: str) -> Callable[[Command], Command]:
@@ -46,7 +47,7 @@ hub = _together(
     _switch("--trust-remote-code", "Run the tokenizer's own Python code. A model's code is never run."),
 )
 revision = click.option("--revision", metavar="REV", help="A branch, tag or commit of a Hub model.")
-variant = _choice("--variant", names.VariantName, "Which GLM or Baichuan it is, if not the one detected")
+variant = _choice("--variant", "Which GLM or Baichuan it is, if not the one detected")
 device = click.option("--device", metavar="NAME", help="cpu, cuda:0, or cuda:0,cuda:1. Default: the freest GPU.")
 destination = _together(
     click.option("-o", "--output", metavar="DIR", help="The output folder. Default: a new one under this folder."),
@@ -67,10 +68,10 @@ moved_inputs = _together(
 )
 detach = _switch("--detach", "Start the job in the background, and print its id.")
 recipe = _together(
-    _choice("--format", names.FormatChoice, "How weights are stored (default fp8)"),
+    _choice("--format", "How weights are stored (default fp8)"),
     click.option("--max-size", metavar="SIZE", help="The most that the weight files may take, such as 20GiB."),
-    _choice("--runtime", names.RuntimeName, "What will serve it"),
-    _choice("--target", names.TargetName, "The file layout, if not the runtime's own"),
+    _choice("--runtime", "What will serve it"),
+    _choice("--target", "The file layout, if not the runtime's own"),
     click.option("--gpu", metavar="NAME", help="The GPU that will serve it, such as H100 or sm89."),
     click.option("--tp", metavar="N", help="Tensor parallel: split each layer over N GPUs."),
     click.option("--pp", metavar="N", help="Pipeline parallel: deal the layers out to N stages."),
@@ -78,13 +79,13 @@ recipe = _together(
     _switch("--native", "Write a remote-code model under the architecture of transformers that computes the same."),
     click.option("--context-length", metavar="N", help="Tokens in a request, for the estimate of serving memory."),
     click.option("--concurrency", metavar="N", help="Requests served at once, for that estimate."),
-    _choice("--dtype", names.DtypeName, "The type of what is not quantized"),
+    _choice("--dtype", "The type of what is not quantized"),
     click.option("--group-size", metavar="N", help="Weights for each INT4 scale. Default: the largest that fits."),
-    _choice("--method", names.MethodName, "How to calibrate"),
+    _choice("--method", "How to calibrate, where gptq is GPTQ with AWQ-style scaling"),
     click.option("--alpha", metavar="X", help="SmoothQuant's strength, from 0 to 1. Default: searched."),
-    _choice("--smoothquant-form", names.SmoothQuantForm, "What int8_sq's scales cover"),
-    _choice("--kv-cache", names.CacheFormatName, "Quantize the KV cache too"),
-    _choice("--lm-head", names.HeadFormatName, "Quantize the output head too"),
+    _choice("--smoothquant-form", "What int8_sq's scales cover"),
+    _choice("--kv-cache", "Quantize the KV cache too"),
+    _choice("--lm-head", "Quantize the output head too"),
     click.option("--exclude", metavar="PATTERN", multiple=True, help="Leave these linears unquantized. Repeatable."),
     click.option("--scales", metavar="FILE", help="Precomputed FP8 input and KV scales, in place of calibration."),
     click.option("--min-input-scale", metavar="X", help="A floor under static input scales. Squared ReLU gets 0.01."),
@@ -100,7 +101,7 @@ recipe = _together(
     _switch("--share-embedding", "Rank files: store a tied head only as the embedding."),
     _switch("--int8-embedding", "Rank files: with int8_wo, quantize the embedding too."),
     click.option("--logits-dtype", metavar="NAME", help="Rank files: float32 (default) or float16."),
-    _choice("--weight-order", names.WeightOrder, "Rank files: the byte order of int8_wo and int4_wo"),
+    _choice("--weight-order", "Rank files: the byte order of int8_wo and int4_wo"),
     _calibration("--calib", "data", "DATA", "builtin (default), a file, a folder or a Hub dataset."),
     _calibration("--calib-config", "config", "NAME", "The dataset's configuration."),
     _calibration("--calib-split", "split", "NAME", "The dataset's split. Default: train."),

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import weightsmith
 from weightsmith import HubAccess, Refused, jobs
 from weightsmith.files import absolute
-from weightsmith.sources.search import is_checkpoint_file
+from weightsmith.sources.hub.search import is_checkpoint_file
 
 if TYPE_CHECKING:
     from weightsmith import Recipe

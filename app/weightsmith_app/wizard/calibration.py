@@ -7,13 +7,13 @@ from itertools import islice
 from rich.text import Text
 
 from weightsmith import HubAccess, Plan, WeightsmithError, hardware
-from weightsmith.calibration import documents
-from weightsmith.calibration.data import BUILTIN, DEFAULT_SAMPLES, Data, find_data
+from weightsmith.data import documents
+from weightsmith.data.origin import BUILTIN, DEFAULT_SAMPLES, Data, find_data
 from weightsmith.planning.advice import kept_format
 from weightsmith.planning.choices import needs_calibration
-from weightsmith.planning.machine import converting_gpu
-from weightsmith.planning.plan import make_plan
-from weightsmith.planning.workload import estimate_workload
+from weightsmith.planning.estimates.machine import converting_gpu
+from weightsmith.planning.estimates.workload import estimate_workload
+from weightsmith.planning.resolve import make_plan
 
 from ..drawing import FAINT, joined, lines, plain, roughly, short_path
 from .draft import Draft
@@ -153,7 +153,7 @@ def _preview(data: Data, access: HubAccess) -> list[Text]:
     if not data.is_dataset:
         found = data.plain_documents()
     else:
-        from weightsmith.calibration.dataset_rows import dataset_documents, pinned
+        from weightsmith.data.dataset_rows import dataset_documents, pinned
 
         found = dataset_documents(pinned(data, access), access)
     return [plain(_start_of(document), "italic") for document in islice(found, _PREVIEW_DOCUMENTS)]

@@ -6,10 +6,10 @@ from functools import partial
 
 from weightsmith import Plan, Refused, hardware, jobs
 from weightsmith.planning.advice import Adviser, Offer, title_of
-from weightsmith.planning.comparison import plans_to_compare
-from weightsmith.planning.machine import converting_gpu
+from weightsmith.planning.compared_formats import plans_to_compare
+from weightsmith.planning.estimates.machine import converting_gpu
+from weightsmith.planning.estimates.workload import estimate_workload
 from weightsmith.planning.measured import Measured
-from weightsmith.planning.workload import estimate_workload
 
 from .. import comparison
 from ..drawing import FAINT, GOOD, Words, joined, plain, roughly

@@ -13,7 +13,7 @@ from textual.widgets import OptionList, Static
 from textual_autocomplete import AutoComplete, DropdownItem, TargetState
 
 from weightsmith import Refused
-from weightsmith.sources.search import path_completions
+from weightsmith.sources.hub.search import path_completions
 from weightsmith.wording import printable
 
 from ..drawing import BAD, Words, plain

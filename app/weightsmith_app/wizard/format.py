@@ -8,7 +8,7 @@ from textual.binding import Binding, BindingType
 from weightsmith import Refused
 from weightsmith.formats.catalogue import FORMATS
 from weightsmith.planning.advice import Adviser, Mixing, Offer, Recommendation
-from weightsmith.planning.runtimes import RUNTIMES
+from weightsmith.planning.runtimes.support import RUNTIMES
 from weightsmith.wording import size
 
 from ..drawing import FAINT, Words, lines, plain

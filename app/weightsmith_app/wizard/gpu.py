@@ -7,7 +7,7 @@ from rich.text import Text
 from weightsmith import Refused, hardware
 from weightsmith.formats.catalogue import FORMATS
 from weightsmith.hardware import Card, card_named, known_cards
-from weightsmith.planning.runtimes import RUNTIMES, generation_of
+from weightsmith.planning.runtimes.support import RUNTIMES, generation_of
 from weightsmith.wording import size
 
 from ..drawing import FAINT, GOOD, WARY, Words, joined, lines, plain, table_rows

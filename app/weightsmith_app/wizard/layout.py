@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from weightsmith.planning.advice import GPUS_IN_A_MACHINE, Adviser, Offer, Recommendation
-from weightsmith.planning.machine import served_here
+from weightsmith.planning.estimates.machine import served_here
 
 from ..drawing import FAINT, Words, lines, plain
 from .pictures import brief, layer_map, memory_breakdown, memory_cells, recommended

@@ -2,7 +2,8 @@ from collections.abc import Sequence
 from functools import partial
 
 from weightsmith.planning.advice import MANY_REQUESTS
-from weightsmith.planning.footprint import Load, cache_bytes
+from weightsmith.planning.estimates.serving_memory import cache_bytes
+from weightsmith.planning.runtimes.load import Load
 from weightsmith.wording import size
 
 from .step import Step

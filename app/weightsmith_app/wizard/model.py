@@ -14,7 +14,7 @@ from textual.binding import Binding, BindingType
 from textual.widgets import Input
 
 from weightsmith import HubAccess, Problem, Refused, WeightsmithError
-from weightsmith.sources.search import WELL_KNOWN, Listing, cached_models, is_path, local_models, search_hub
+from weightsmith.sources.hub.search import WELL_KNOWN, Listing, cached_models, is_path, local_models, search_hub
 from weightsmith.wording import size
 
 from ..drawing import FAINT, GOOD, WARY, Words, counted, joined, lines, plain, plural, short_path
@@ -269,7 +269,7 @@ def _summary(model: "Model", recipe: "Recipe") -> list[Words]:
     if not model.headers:
         found = remarks(warnings=["There are no weights here, so you can plan and save a recipe, but not convert."])[0]
     general = [f"No family is declared for {title}, so its layers were found from transformers' own class."]
-    return [joined((title, f"bold {GOOD}"), facts), lines([found, *checked]), *general * model.family.is_general]
+    return [joined((title, f"bold {GOOD}"), facts), lines([found, *checked]), *general * model.family.is_traced]
 
 
 def _next_step(problems: Sequence[Problem]) -> Text:

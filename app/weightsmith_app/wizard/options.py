@@ -1,15 +1,16 @@
 """Every option of the command line, off the first-time path. The rows are made from the options themselves."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, get_args, get_origin
+from typing import Any
 
 import click
 
 from weightsmith import Calibration, Recipe, WeightsmithError
-from weightsmith.planning.plan import plan_files
+from weightsmith.planning.resolve import resolve
+from weightsmith.recipe import choices_of
 from weightsmith.wording import size
 
 from ..cli import options
@@ -85,8 +86,7 @@ class Setting:
 
     @property
     def names(self) -> list[str]:
-        fields = getattr(type(self._holder), "model_fields", {})
-        return list(_literals(fields[self.key].annotation)) if self.key in fields else []
+        return list(choices_of(self.key))
 
     def set(self, value: Any) -> None:
         """Nothing, or an empty text, is the default."""
@@ -101,11 +101,6 @@ class Setting:
         elif self.option.multiple:
             value = [word.strip() for word in value.split(",") if word.strip()]
         (self.draft.calibrate if isinstance(holder, Calibration) else self.draft.change)(**{self.key: value})
-
-
-def _literals(annotation: Any) -> Iterator[str]:
-    for part in get_args(annotation):
-        yield from [part] if get_origin(annotation) is Literal else _literals(part)
 
 
 def settings_of(draft: Draft) -> list[Setting]:
@@ -144,7 +139,7 @@ class OptionsStep(Step):
             model = self.draft.opened() or self.draft.open(self.draft.recipe.model)
         except WeightsmithError as error:
             return error.problems, ()
-        plan = plan_files(self.draft.recipe, model, only_problems=True)
+        plan = resolve(self.draft.recipe, model, only_problems=True)
         return plan.problems, plan.warnings
 
     def _choice(self, setting: Setting, findings: tuple[Sequence[object], Sequence[str]]) -> Choice:

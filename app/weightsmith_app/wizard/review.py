@@ -15,11 +15,12 @@ from weightsmith import Plan, Problem, Recipe, Refused, hardware, save_recipe
 from weightsmith.files import absolute
 from weightsmith.output_folder import staging_folder
 from weightsmith.planning.advice import Adviser, Offer
-from weightsmith.planning.footprint import Load
-from weightsmith.planning.machine import Readiness, check_machine
-from weightsmith.planning.output import default_output
-from weightsmith.planning.plan import make_plan, require_workable
-from weightsmith.planning.runtimes import RUNTIMES
+from weightsmith.planning.estimates.machine import Readiness, check_machine
+from weightsmith.planning.output.folder import default_output
+from weightsmith.planning.plan import require_weights
+from weightsmith.planning.resolve import make_plan
+from weightsmith.planning.runtimes.load import Load
+from weightsmith.planning.runtimes.support import RUNTIMES
 from weightsmith.recipe_file import recipe_to_yaml
 from weightsmith.report import REPORT_FILE
 from weightsmith.wording import size
@@ -84,7 +85,7 @@ class ReviewStep(Step):
     def _convert_row(self, asked: Recipe, plan: Plan, readiness: Readiness | None) -> Choice:
         problems: tuple[Problem, ...] = ()
         try:
-            require_workable(plan if plan.model.headers else replace(plan, problems=[]))
+            plan.require_work() if plan.model.headers else require_weights(plan.model)
         except Refused as error:
             problems = error.problems
         summary, explanation = "", list[Words]()

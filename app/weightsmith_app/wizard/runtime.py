@@ -1,10 +1,10 @@
 from functools import partial
 from typing import Any
 
-from weightsmith import Plan
 from weightsmith.planning.advice import Adviser, kept_format
-from weightsmith.planning.rewrite import inherited
-from weightsmith.planning.runtimes import RUNTIMES, Runtime
+from weightsmith.planning.plan import Resolution
+from weightsmith.planning.repack import inherited
+from weightsmith.planning.runtimes.support import RUNTIMES, Runtime
 
 from ..drawing import FAINT, GOOD, Words, plain
 from .draft import Draft
@@ -12,7 +12,7 @@ from .step import Step
 from .widgets import Choice
 
 
-def judged_alone(draft: Draft, **answer: Any) -> Plan:
+def judged_alone(draft: Draft, **answer: Any) -> Resolution:
     """Without the later steps' answers: those are judged against this one, when their turn comes."""
     later: dict[str, Any] = {"tp": 1, "pp": 1, "ep": 1, "gpu": None}
     if not kept_format(draft.recipe, draft.model):

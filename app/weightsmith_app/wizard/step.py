@@ -57,7 +57,7 @@ class Step(Menu):
         if not (self.draft.opened() and "model" in self.draft.answered):
             return
         from weightsmith.planning.advice import title_of
-        from weightsmith.planning.runtimes import RUNTIMES
+        from weightsmith.planning.runtimes.support import RUNTIMES
 
         recipe, answered = self.draft.recipe, self.draft.answered
         yield "Model", PurePath(recipe.model).name or recipe.model

@@ -1,1 +1,1 @@
-"""Carrying out a plan: the layer loop, the resumable writer, verification and the report."""
+"""One whole conversion: staging and resuming, writing the files, several processes, and the report."""

@@ -1,4 +1,4 @@
-"""Matrices that are only cast and split go from file to file a few rows at a time, whatever their size."""
+"""Copies the matrices that are only cast and split from file to file, a few rows at a time whatever their size."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -7,18 +7,22 @@ import torch
 from torch import Tensor
 
 from ..architecture import Key, Module
+from ..compute.tensor_io import TORCH_DTYPES
+from ..pipeline.reading import check_values
 from ..sources.tensors import SourceWeights
-from ..targets.codec import TORCH_DTYPES
 from ..targets.layout import WEIGHT, BlockLayout, Piece, StoredTensor
-from .checkpoint import CheckpointWriter
-from .reading import check_values
+from .writer import CheckpointWriter
 
 _WEIGHTS_AT_A_TIME, _PIECES_THAT_FIT_THE_CACHE = 2**20, 8
 
 
 def copyable(layout: BlockLayout) -> set[Key]:
+    """The modules of a block that can be copied without being held in memory."""
+
     def is_plain(module: Module) -> bool:
-        is_simple = len(module.rows) == 1 or all(span.kind != "inner" for span in module.rows)  # or padded within
+        is_simple = len(module.rows) == 1 or all(
+            span.kind != "intermediate" for span in module.rows
+        )  # or padded within
         return bool(module.columns) and is_simple and not (module.transposed or module.unit_rows)
 
     keys = {module.key for module in layout.block.modules if is_plain(module)} - layout.schemes.keys()
@@ -33,7 +37,7 @@ def without(layout: BlockLayout, keys: Collection[Key]) -> BlockLayout:
 
 
 def copy_modules(source: SourceWeights, layout: BlockLayout, keys: Collection[Key], writer: CheckpointWriter) -> None:
-    """The rows that pad a matrix are left as the new file has them, which is zero."""
+    """Copies these modules into the output. Rows of padding are not written, since a new file holds zeros."""
     places: dict[Key, list[tuple[StoredTensor, int, Piece]]] = {}
     for place in _places(layout, keys):
         places.setdefault(place[2].key, []).append(place)
@@ -55,7 +59,7 @@ def copy_modules(source: SourceWeights, layout: BlockLayout, keys: Collection[Ke
 
 
 def _cast(rows: Tensor, dtype: torch.dtype) -> Tensor:
-    """Between the two 16-bit types, the same numbers come three times as fast by way of float32."""
+    """Casts some rows. Between the two 16-bit types, going by way of float32 is three times as fast."""
     if rows.dtype == dtype or (rows.itemsize, dtype.itemsize) != (2, 2):
         return rows.to(dtype)
     cast = torch.empty(rows.shape, dtype=dtype)

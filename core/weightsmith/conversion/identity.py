@@ -8,8 +8,8 @@ import torch
 
 from ..files import json_bytes
 from ..planning.capacity import torchrun_place
-from ..planning.plan import Plan
-from ..planning.unfinished import Settings, planned_settings
+from ..planning.output.unfinished import Settings, planned_settings
+from ..planning.plan import SearchMix, UseGivenScales, Work
 
 # The recipe's keys from which a resume file of version 1 took its fingerprint, in their order then.
 _VERSION_1_KEYS = """version model revision tokenizer variant dequantize base_model base_revision output runtime target
@@ -26,19 +26,19 @@ class Identity:
     version_1_fingerprint: str = ""  # what a resume file without `settings` holds for the same job
 
     @classmethod
-    def of(cls, plan: Plan, device: torch.device) -> "Identity":
-        """`plan` has drawn its samples and has its checksums. Another card of the same kind is the same identity."""
-        assert plan.layout
-        recipe = plan.recipe
+    def of(cls, work: Work, device: torch.device) -> "Identity":
+        """The identity of a job whose recipe has its tokens' hash and its checksums. Only the device's kind counts."""
+        recipe, task = work.recipe, work.task
         kind = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
         count = (torchrun_place() or (0, 1 + (recipe.device or "").count(",")))[1]
-        settings = planned_settings(recipe, plan.layout) | recipe.made_with
+        settings = planned_settings(recipe, work.layout) | recipe.made_with
         settings |= {f"the content of the {key}": checksum for key, checksum in recipe.checksums.items()}
         settings |= {"the calibration tokens": recipe.calibration.sha256, "the kind of device": kind}
-        settings |= {"the number of devices": count, "the formats to mix": plan.mix and list(plan.mix.ladder)}
+        mixed = list(task.mix.ladder) if isinstance(task, SearchMix) else None
+        settings |= {"the number of devices": count, "the formats to mix": mixed}
         if not recipe.max_memory:  # which sets the batch size, and a job that ran out of memory resumes with more
             settings["the batch size"] = recipe.calibration.batch_size
-        return cls(settings, recipe.version, _version_1_fingerprint(plan, kind, count))
+        return cls(settings, recipe.version, _version_1_fingerprint(work, kind, count))
 
     @property
     def fingerprint(self) -> str:
@@ -48,8 +48,9 @@ class Identity:
         return fingerprint in (self.fingerprint, self.version_1_fingerprint)
 
 
-def _version_1_fingerprint(plan: Plan, device_kind: str, devices: int) -> str:
-    model, recipe = plan.model, plan.recipe.model_dump(mode="json")
+def _version_1_fingerprint(work: Work, device_kind: str, devices: int) -> str:
+    model, recipe = work.model, work.recipe.model_dump(mode="json")
+    recipe["method"] = {"gptq": "gram"}.get(recipe["method"], recipe["method"])
     local = (file.repository.fetch(file.name).stat() for file in model.stored_files if not file.repository.commit)
     if recipe["max_memory"]:
         recipe["calibration"]["batch_size"] = None
@@ -57,7 +58,7 @@ def _version_1_fingerprint(plan: Plan, device_kind: str, devices: int) -> str:
         {key: recipe[key] for key in _VERSION_1_KEYS} | {"version": 1},
         [source.config for source in model.sources],
         [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in local],
-        plan.scales and plan.scales.values,
+        work.task.scales.values if isinstance(work.task, UseGivenScales) else None,
         device_kind,
         devices,
     ]

@@ -10,23 +10,25 @@ from types import TracebackType
 from typing import Self
 
 from .. import output_folder
+from ..compute.activations import OffloadPolicy
 from ..errors import Failed, Refused
 from ..events import Listener, Notice
 from ..files import sync, try_lock, write_atomically
 from ..output_folder import LOCK, PUBLISHED, RESUME_FILE, STAGED, staging_folder, was_just_published
-from ..planning.unfinished import differs, other_work_problem, unfinished_work
-from ..running.states import Room
+from ..planning.output.unfinished import differs, other_work_problem, unfinished_work
 from ..targets.layout import Layout
-from .bookmark import Bookmark, BookmarkFile
 from .identity import Identity
+from .resume import ResumeFile, ResumeState
 
 
 class Staging:
+    """A job's staging folder, which it holds a lock on from entering to leaving."""
+
     def __init__(self, output: Path, identity: Identity, *, overwrite: bool = False) -> None:
         self._output, self._identity, self._overwrite = output, identity, overwrite
         self.root = staging_folder(output)
         self.folder = self.root / STAGED
-        self.bookmark = BookmarkFile(self.root / RESUME_FILE, self.folder, identity)
+        self.resume_file = ResumeFile(self.root / RESUME_FILE, self.folder, identity)
         self._is_over = False
 
     def __enter__(self) -> Self:
@@ -42,7 +44,7 @@ class Staging:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         try:
-            can_resume = self.bookmark.path.exists() and self.folder.exists()
+            can_resume = self.resume_file.path.exists() and self.folder.exists()
             if self._is_over or not (can_resume or was_just_published(self._output)):
                 with suppress(OSError, Refused):
                     output_folder.remove_staging(self._output, self.root)
@@ -59,25 +61,25 @@ class Staging:
             (self.root / PUBLISHED).unlink(missing_ok=True)
         return self._is_over
 
-    def resume(self, room: Room, listen: Listener, *, may_discard: bool) -> Bookmark:
+    def resume(self, offload: OffloadPolicy, listen: Listener, *, may_discard: bool) -> ResumeState:
         """Where the same job stopped, or else the start. Another job's layers go only if the caller allows that."""
-        if self.folder.exists() and (bookmark := self.bookmark.load(room)):
-            return bookmark
+        if self.folder.exists() and (state := self.resume_file.load(offload)):
+            return state
         work = unfinished_work(self._output)
         is_another_jobs = work is not None and not self._identity.matches(str(work.get("fingerprint")))
         if is_another_jobs and not may_discard:
             problem = other_work_problem(self._output, self._identity.settings)
             problem = problem or differs(self._output, "its recipe, its source or its libraries")
             raise Refused.because([problem])
-        if self.bookmark.path.exists():
+        if self.resume_file.path.exists():
             listen(
                 Notice(f"Starting afresh: the unfinished work is {'of another job' if is_another_jobs else 'damaged'}.")
             )
-        self.bookmark.path.unlink(missing_ok=True)
+        self.resume_file.path.unlink(missing_ok=True)
         sync(self.root)
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir()
-        return Bookmark()
+        return ResumeState()
 
     def holds(self, layout: Layout) -> bool:
         """Whether the staged weight files have this layout's tensors at its offsets."""

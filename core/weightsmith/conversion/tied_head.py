@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from ..files import json_bytes
-from ..planning.plan import Plan
+from ..planning.plan import OutputSpec
 from ..targets.layout import BlockLayout, Layout
 
 _KEY, _CHUNK_BYTES = "tie_word_embeddings", 2**22
 
 
-def tie_if_equal(plan: Plan, folder: Path) -> None:
-    layout, architecture = plan.layout, plan.model.architecture
-    if not (layout and layout.is_whole_model and architecture.tied and plan.model.stores_head) or plan.recipe.lm_head:
+def tie_if_equal(spec: OutputSpec, folder: Path) -> None:
+    layout, architecture = spec.layout, spec.model.architecture
+    if not (layout.is_whole_model and architecture.tied and spec.model.stores_head) or spec.recipe.lm_head:
         return
     embeddings, head = layout.blocks[0], layout.blocks[architecture.layers + 1]
     one, other = _place(layout, embeddings, "embedding"), _place(layout, head, "head")
@@ -28,7 +28,7 @@ def tie_if_equal(plan: Plan, folder: Path) -> None:
         if one[2] != other[2] or any(first.read(size) != second.read(size) for size in sizes):
             return
     name = f"{layout.folder}config.json"
-    (folder / name).write_bytes(json_bytes(_tied(layout.documents[name])).ljust(plan.files[name], b"\n"))
+    (folder / name).write_bytes(json_bytes(_tied(layout.documents[name])).ljust(spec.files[name], b"\n"))
 
 
 def _place(layout: Layout, block: BlockLayout, key: str) -> tuple[str, int, int]:

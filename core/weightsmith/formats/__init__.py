@@ -1,1 +1,1 @@
-"""Number formats: what each is (`catalogue`, `scheme`), and their arithmetic (`rounding`, `packing`)."""
+"""Number formats: how scales cover a weight, how values become codes, and how codes are packed into bytes."""

@@ -1,11 +1,18 @@
 """The formats that a user chooses from. A target may vary a format's scheme to suit its runtime."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
-from ..recipe import CacheFormatName, FormatName, MethodName, SmoothQuantForm
-from .scheme import Numbers, Scheme
+from .methods import METHODS, MethodName
+from .spec import PER_ROW, PER_TENSOR, QuantScheme, QuantSpec
 
+FormatName = str  # a key of FORMATS
+FormatChoice = str  # or "auto"
+CacheFormatName = Literal["fp8", "int8"]
+SmoothQuantForm = Literal["modelopt", "per_tensor", "per_channel", "per_tensor_per_token", "per_channel_per_token"]
 GROUP_SIZES = (128, 64, 32)
+# Other names that are accepted for formats and methods, in lower case.
+SPELLINGS = {"gram": "gptq"}
 
 
 @dataclass(frozen=True)
@@ -13,22 +20,28 @@ class Format:
     name: FormatName
     title: str
     explanation: str
-    scheme: Scheme | None
-    methods: tuple[MethodName, ...] = ()  # the default first; none if it needs no calibration
-    modelopt_preset: str = ""  # none where that only takes the largest magnitudes, which needs no library
+    scheme: QuantScheme | None  # None for floats
+    modelopt_preset: str = ""  # none where ModelOpt only takes the amax, which needs no library
     options: tuple[str, ...] = ()  # the recipe's keys that only some formats read
+    suits_head: bool = False  # whether --lm-head takes it
 
-    def with_group(self, group_size: int | None) -> Scheme:
+    @property
+    def methods(self) -> tuple[MethodName, ...]:
+        """The methods that can calibrate it, with the default first. There are none if it needs no calibration."""
+        return tuple(name for name, method in METHODS.items() if self.scheme and method.applies_to(self.scheme))
+
+    def with_group(self, group_size: int | None) -> QuantScheme:
+        """Its scheme, with that group size if the format lets the user choose one."""
         assert self.scheme
         if "group_size" not in self.options:
             return self.scheme
-        return replace(self.scheme, weights=replace(self.scheme.weights, group=group_size))
+        return replace(self.scheme, weights=self.scheme.weights.with_group(group_size))
 
 
-_FP8_TENSOR = Numbers("fp8", per_tensor=True)
-_INT8_TENSOR = Numbers("int8", per_tensor=True)
-_MXFP8 = Numbers("fp8", group=32, scale_type="e8m0")
-_NVFP4 = Numbers("fp4", group=16, scale_type="e4m3")
+_FP8_TENSOR = QuantSpec("fp8", PER_TENSOR)
+_INT8_TENSOR = QuantSpec("int8", PER_TENSOR)
+_MXFP8 = QuantSpec("fp8", (1, 32), "e8m0")
+_NVFP4 = QuantSpec("fp4", (1, 16), "e4m3")
 
 _FORMATS = (
     Format("full_prec", "Full precision", "No quantization: the weights are only cast and laid out.", None),
@@ -36,73 +49,73 @@ _FORMATS = (
         "fp8",
         "FP8",
         "Weights and activations in 8-bit floats: about half the memory, usually with little loss.",
-        Scheme(_FP8_TENSOR, _FP8_TENSOR),
-        ("modelopt",),
+        QuantScheme(_FP8_TENSOR, _FP8_TENSOR),
+        suits_head=True,
     ),
     Format(
         "fp8_dynamic",
         "FP8, dynamic",
         "FP8 with a scale for each weight row, and for each token as it is served.",
-        Scheme(Numbers("fp8"), Numbers("fp8")),
+        QuantScheme(QuantSpec("fp8"), QuantSpec("fp8")),
     ),
     Format(
         "mxfp8",
         "MXFP8",
         "FP8 with a power-of-two scale for every 32 values, made for Blackwell GPUs.",
-        Scheme(_MXFP8, _MXFP8),
+        QuantScheme(_MXFP8, _MXFP8),
+        suits_head=True,
     ),
     Format(
         "nvfp4",
         "NVFP4",
         "Weights and activations in 4-bit floats: the fastest on Blackwell GPUs, with visible loss on small models.",
-        Scheme(_NVFP4, _NVFP4, smoothed=True),
-        ("gram", "modelopt"),
+        QuantScheme(_NVFP4, _NVFP4, smoothed=True),
+        suits_head=True,
     ),
     Format(
         "int8_wo",
         "INT8 weights",
         "Weights in 8-bit integers, activations untouched: half the memory with the least loss.",
-        Scheme(Numbers("int8")),
+        QuantScheme(QuantSpec("int8")),
     ),
     Format(
         "int4_wo",
         "INT4 weights",
         "Weights rounded to 4-bit integers without looking at data: quick, but INT4 AWQ loses far less.",
-        Scheme(Numbers("int4")),
+        QuantScheme(QuantSpec("int4")),
         options=("group_size",),
     ),
     Format(
         "int8_sq",
         "INT8 SmoothQuant",
         "Weights and activations in 8-bit integers, for GPUs older than FP8.",
-        Scheme(Numbers("int8"), _INT8_TENSOR, smoothed=True),
-        ("gram", "modelopt"),
+        QuantScheme(QuantSpec("int8"), _INT8_TENSOR, smoothed=True),
         "INT8_SMOOTHQUANT_CFG",
         ("alpha", "smoothquant_form"),
     ),
     Format(
         "int4_awq",
         "INT4 AWQ",
-        "Weights in 4-bit integers, fitted to sample text: about a quarter of the memory, fastest at small batches.",
-        Scheme(Numbers("int4"), smoothed=True),
-        ("gram", "modelopt"),
+        "Weights in 4-bit integers, chosen by AWQ and GPTQ: about a quarter of the memory, fastest at small batches.",
+        QuantScheme(QuantSpec("int4"), smoothed=True),
         "INT4_AWQ_CFG",
         ("group_size",),
+        suits_head=True,
     ),
     Format(
         "w4a8_awq",
         "W4A8 AWQ",
         "INT4 AWQ weights with FP8 activations: as small, and faster at large batches on Ada and Hopper GPUs.",
-        Scheme(Numbers("int4"), _FP8_TENSOR, smoothed=True, through_fp8=True),
-        ("gram", "modelopt"),
+        QuantScheme(QuantSpec("int4"), _FP8_TENSOR, smoothed=True, through_fp8=True),
         "W4A8_AWQ_BETA_CFG",
         ("group_size",),
     ),
 )
 FORMATS: dict[FormatName, Format] = {format.name: format for format in _FORMATS}
-CACHE_FORMATS: dict[CacheFormatName, Numbers] = {"fp8": _FP8_TENSOR, "int8": _INT8_TENSOR}
+CACHE_FORMATS: dict[CacheFormatName, QuantSpec] = {"fp8": _FP8_TENSOR, "int8": _INT8_TENSOR}
 
 
-def smoothquant_scheme(form: SmoothQuantForm) -> Scheme:
-    weights = Numbers("int8", per_tensor=form.startswith("per_tensor"))
-    return Scheme(weights, Numbers("int8", per_tensor=not form.endswith("per_token")), smoothed=True)
+def smoothquant_scheme(form: SmoothQuantForm) -> QuantScheme:
+    """The scheme of `int8_sq` in one of its forms, which differ in what the two scales cover."""
+    weights = QuantSpec("int8", PER_TENSOR if form.startswith("per_tensor") else PER_ROW)
+    return QuantScheme(weights, QuantSpec("int8", PER_ROW if form.endswith("per_token") else PER_TENSOR), smoothed=True)

@@ -1,4 +1,4 @@
-"""Codes to bytes and back, in each of the orders that runtimes read. Codes are [out, in]."""
+"""Packs codes into bytes and back, in each of the orders that runtimes read. Codes are [out, in]."""
 
 import torch
 from torch import Tensor
@@ -53,7 +53,7 @@ def unpack_words(packed: Tensor, bits: int, width: int) -> Tensor:
 
 
 def _kernel_order(values: Tensor, bits: int, order: str, *, undo: bool = False) -> Tensor:
-    """TensorRT-LLM's weight-only byte orders. Every step swaps axes of a reshaped [out, in] matrix."""
+    """Puts codes [out, in] into one of TensorRT-LLM's weight-only byte orders. Each step reshapes and swaps axes."""
     height, width = values.shape
     lanes = 16 // bits
     shuffle_inputs = ((-1, lanes, 4, 2), (1, 2))

@@ -20,7 +20,7 @@ from typing import IO, TYPE_CHECKING
 from ..errors import Failed, Refused, WeightsmithError, first_line
 from ..events import Ended, Event, Listener, Notice, ignore, to_line
 from ..files import absolute, json_bytes, try_lock, write_atomically
-from ..sources.access import DEFAULT_ACCESS, HubAccess
+from ..sources.hub.access import DEFAULT_ACCESS, HubAccess
 from ..wording import without_secrets
 from .records import COMPARISON_FILE, Job, jobs_folder
 
@@ -170,7 +170,7 @@ def _recording() -> Iterator[None]:
 
 
 def _create(recipe: Recipe, *, writes: bool = True) -> tuple[Job, Recipe, IO[bytes]]:
-    from ..planning.output import default_output
+    from ..planning.output.folder import default_output
     from ..recipe_file import recipe_to_yaml
 
     job = Job(jobs_folder() / secrets.token_hex(4))

@@ -10,16 +10,18 @@ from typing import Any
 from pydantic import with_config
 
 from ..errors import Problem
-from ..formats.catalogue import FORMATS
+from ..formats.catalogue import FORMATS, FormatChoice
 from ..hardware import GIB, capability_of
 from ..hardware.tables import STRICT, overrides_path, table
-from ..recipe import FormatChoice, Recipe
+from ..recipe import Recipe
 from ..sources.model import Model
 from ..wording import listed, size
-from .footprint import USABLE_SHARE, Footprint, Load, ends_of_mix, estimate_footprint, served_bytes
-from .plan import Plan, plan_files
-from .rewrite import inherited, keeps_numbers
-from .runtimes import RUNTIMES, Support, Verdict
+from .estimates.serving_memory import USABLE_SHARE, Footprint, ends_of_mix, estimate_footprint, served_bytes
+from .plan import Resolution
+from .repack import inherited, keeps_numbers
+from .resolve import resolve
+from .runtimes.load import Load
+from .runtimes.support import RUNTIMES, Support, Verdict
 
 MANY_REQUESTS = 8  # from here on arithmetic limits the speed, and no longer the reading of weights
 GPUS_IN_A_MACHINE = 8
@@ -58,7 +60,7 @@ def tradeoffs() -> dict[str, Tradeoff]:
 class Offer:
     """One format in one layout."""
 
-    plan: Plan  # without its files
+    plan: Resolution  # without its files
 
     @property
     def recipe(self) -> Recipe:
@@ -180,7 +182,7 @@ class Adviser:
             trial = self.recipe.model_copy(update=dict(zip(("format", "tp", "pp"), key, strict=True)))
             if self.recipe.format == "auto" != trial.format:
                 trial = trial.model_copy(update={"max_size": None, "layer_formats": {}})
-            self._offers[key] = Offer(plan_files(trial, self.model, only_problems=True))
+            self._offers[key] = Offer(resolve(trial, self.model, only_problems=True))
         return self._offers[key]
 
     def formats(self) -> list[Offer]:
@@ -205,7 +207,7 @@ class Adviser:
 
     def _mix_within(self, budget: int) -> Offer:
         trial = self.recipe.model_copy(update={"format": "auto", "max_size": budget, "layer_formats": {}})
-        return Offer(plan_files(trial, self.model, only_problems=True))
+        return Offer(resolve(trial, self.model, only_problems=True))
 
     def worth_comparing(self) -> list[FormatChoice]:
         """Those that could be recommended, without the floats that they are measured against."""

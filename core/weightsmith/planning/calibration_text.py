@@ -1,10 +1,12 @@
-"""The part of a plan that finds the calibration text and checks its start, without a tokenizer."""
+"""Finds the calibration text and checks its start, without a tokenizer."""
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-from ..calibration.data import (
+from ..data.data_files import TABLE_ENDINGS, file_documents
+from ..data.documents import BYTES_PER_TOKEN, Document, Tokens, estimated_tokens
+from ..data.folders import Listing
+from ..data.origin import (
     DEFAULT_LENGTH,
     DEFAULT_SAMPLES,
     FEWEST_TOKENS,
@@ -14,15 +16,12 @@ from ..calibration.data import (
     find_data,
     too_little,
 )
-from ..calibration.data_files import TABLE_ENDINGS, file_documents
-from ..calibration.documents import BYTES_PER_TOKEN, Document, Tokens, estimated_tokens
-from ..calibration.folders import Listing
-from ..calibration.reservoir import up_to
-from ..errors import Problem, Refused
+from ..data.reservoir import up_to
+from ..errors import Refused
+from ..recipe import Calibration
+from ..sources.model import Model
 from ..wording import listed, size
-
-if TYPE_CHECKING:
-    from .plan import Plan
+from .messages import Messages
 
 SHORT_TEXT_ADVICE = "Calibration uses what there is. Give more text with --calib, or ask for fewer samples."
 _COMMON_ENDINGS = {
@@ -32,47 +31,50 @@ _COMMON_ENDINGS = {
 }
 
 
-def settle_calibration(plan: "Plan") -> Iterator[Problem]:
-    """Fills in the plan's data and its sizes, adds what is worth saying about it, and yields its problems."""
-    settings, positions = plan.recipe.calibration, plan.model.positions
+def find_calibration(settings: Calibration, model: Model) -> tuple[Data | None, Messages]:
+    """The calibration data with its sizes filled in, or None if it cannot be found, and what there is to say of it."""
+    positions, data, said = model.positions, None, Messages()
     if settings.length and settings.length > positions:
         cause = f"Samples of {settings.length} tokens are longer than the model's {positions} positions."
-        yield Problem(cause, f"Use --calib-length {positions} or less.")
+        said += Messages.problem(cause, f"Use --calib-length {positions} or less.")
     samples, length = settings.samples or DEFAULT_SAMPLES, settings.length or min(DEFAULT_LENGTH, positions)
     try:
-        plan.data = data = find_data(settings.model_copy(update={"samples": samples, "length": length}))
-        plan.recipe = plan.recipe.model_copy(update={"calibration": data.settings})
-        plan.warnings += [f"--calib-{name} has no effect on {data.settings.data}." for name in data.unused_settings]
+        data = find_data(settings.model_copy(update={"samples": samples, "length": length}))
+        name, column = data.settings.data, data.settings.column
+        said += Messages.of(warnings=(f"--calib-{key} has no effect on {name}." for key in data.unused_settings))
         if not data.is_dataset:
-            _check_text(plan, data, samples, length)
-        elif not data.settings.column:
-            plan.notes.append(f"The job finds the column of text in {data.settings.data} before it reads any weight.")
+            said += _check_text(model, data, samples, length)
+        elif not column:
+            said += Messages.note(f"The job finds the column of text in {name} before it reads any weight.")
         else:
-            plan.notes.append(columns_note(data.settings.data, [data.settings.column.strip().lower()]))
+            said += Messages.note(columns_note(name, [column.strip().lower()]))
     except Refused as error:
-        yield from error.problems
+        said += Messages.of(error.problems)
+    return data, said
 
 
-def _check_text(plan: "Plan", data: Data, samples: int, length: int) -> None:
+def _check_text(model: Model, data: Data, samples: int, length: int) -> Messages:
     """Reads as much text as the samples take, and the first rows of each table."""
+    said = Messages()
     name, asked = data.settings.data, samples * length
     start = list(up_to(data.plain_documents(), asked))
     tokens, needs_tokenizer = sum(map(estimated_tokens, start)), not all(isinstance(d, Tokens) for d in start)
     most_tokens = tokens * BYTES_PER_TOKEN if needs_tokenizer else tokens  # no token is shorter than a byte
     if tokens < FEWEST_TOKENS and most_tokens < asked:
         raise too_little(name, max(round(tokens), bool(start)))
-    if needs_tokenizer and not plan.model.has_tokenizer and plan.model.headers:
+    if needs_tokenizer and not model.has_tokenizer and model.headers:
         raise Refused(*NO_TOKENIZER)
     if data.listing and data.kind == "folder":
-        plan.notes.append(_folder_note(name, data.listing))
+        said += Messages.note(_folder_note(name, data.listing))
         start += _first_rows(data.listing, data.settings.column)
     if columns := list(dict.fromkeys(column for document in start for column in document.columns)):
-        plan.notes.append(columns_note(name, columns))
+        said += Messages.note(columns_note(name, columns))
     if tokens < asked:
         held = f"about {float(f'{tokens:.2g}'):,.0f}" if needs_tokenizer else f"{tokens:,}"
-        plan.warnings.append(
+        said += Messages.warning(
             f"The text of {name} has {held} tokens, fewer than the {samples} x {length} asked for. {SHORT_TEXT_ADVICE}"
         )
+    return said
 
 
 def _first_rows(listing: Listing, column: str | None) -> Iterator[Document]:

@@ -1,4 +1,4 @@
-"""The options that say how much of which machine a job may use."""
+"""Checks the options that say how much of which devices a job may use."""
 
 import os
 
@@ -9,7 +9,8 @@ from ..recipe import Recipe
 from ..sources.model import Model
 from ..wording import size
 from .choices import needs_calibration
-from .workload import default_batch_size, estimate_workload
+from .estimates.workload import default_batch_size, estimate_workload
+from .messages import Messages
 
 
 def torchrun_place() -> tuple[int, int] | None:
@@ -25,12 +26,12 @@ def uses_library(recipe: Recipe) -> bool:
     return recipe.method == "modelopt" and any(FORMATS[name].modelopt_preset for name in names if name)
 
 
-def fitted_to_machine(recipe: Recipe, model: Model) -> tuple[Recipe, list[Problem], list[str]]:
-    """The recipe with a batch size that keeps within its budget; and problems, and warnings."""
+def fitted_to_machine(recipe: Recipe, model: Model) -> tuple[Recipe, Messages]:
+    """The recipe with a batch size that keeps within its budget, and what there is to say of its devices."""
     problems, warnings = [], []
     if "," in (recipe.device or "") or torchrun_place():
         if uses_library(recipe):
-            problems.append(Problem("ModelOpt's own search runs on one device.", "Use --method gram, or one device."))
+            problems.append(Problem("ModelOpt's own search runs on one device.", "Use --method gptq, or one device."))
         if recipe.discard_shards:
             problems.append(Problem("Several devices cannot share shards that are discarded.", "Use one device."))
         if not needs_calibration(recipe):
@@ -43,7 +44,7 @@ def fitted_to_machine(recipe: Recipe, model: Model) -> tuple[Recipe, list[Proble
     elif recipe.discard_shards and recipe.verify:
         warnings.append("With --discard-shards, verifying downloads the model again; --no-verify avoids that.")
     if not recipe.max_memory:
-        return recipe, problems, warnings
+        return recipe, Messages.of(problems, warnings)
     on_gpu = recipe.device.startswith("cuda") if recipe.device else bool(hardware.visible_gpus())
     settings = recipe.calibration
     sizes = (
@@ -55,12 +56,9 @@ def fitted_to_machine(recipe: Recipe, model: Model) -> tuple[Recipe, list[Proble
         trial = recipe.changed(calibration=settings.model_copy(update={"batch_size": batch_size}))
         workload = estimate_workload(trial, model, on_gpu=on_gpu)
         if (needed := workload.gpu_bytes if on_gpu else workload.ram_bytes) <= recipe.max_memory:
-            return trial, problems, warnings
+            return trial, Messages.of(problems, warnings)
     cause = (
         f"Even a layer at a time, the job needs about {size(needed)}, and --max-memory is {size(recipe.max_memory)}."
     )
-    return (
-        recipe,
-        [*problems, Problem(cause, "Raise it, or use a format without calibration and --no-verify.")],
-        warnings,
-    )
+    problems.append(Problem(cause, "Raise it, or use a format without calibration and --no-verify."))
+    return recipe, Messages.of(problems, warnings)

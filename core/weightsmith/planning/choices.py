@@ -1,20 +1,18 @@
-"""Filling in what a recipe leaves open, and noticing what it sets to no effect."""
+"""Fills in what a recipe leaves open, and finds the settings that have no effect."""
 
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
 from typing import Any
 
-from ..architecture import Architecture
-from ..errors import Problem, nearest
+from ..errors import Problem
 from ..formats.catalogue import FORMATS, GROUP_SIZES, Format
 from ..hardware import capability_of
 from ..recipe import Recipe
 from ..sources.model import Model
 from ..targets import TARGETS
 from ..targets.layout import Request, Target
-from ..targets.rank_medusa import DEFAULT_DRAFT_LENGTH
 from ..wording import listed
-from .runtimes import AMPERE_ORDER, RUNTIMES
+from . import speculative
+from .runtimes.support import AMPERE_ORDER, RUNTIMES
 
 
 def formats_in(recipe: Recipe) -> list[Format]:
@@ -39,7 +37,7 @@ def idle_format_options(recipe: Recipe) -> Iterator[tuple[str, str]]:
     if recipe.scales or not any(recipe.method in format.methods for format in formats):
         idle.add("method")
     if not formats[0].scheme:
-        idle |= {"exclude", "quantize_medusa"}
+        idle |= {"exclude", *speculative.QUANTIZING_KEYS}
     for key in sorted(filter(recipe.asked, idle)):
         yield key, f"{flag(key)} has no effect on {recipe.format}."
     if recipe.asked("calibration") and not needs_calibration(recipe):
@@ -54,9 +52,7 @@ def idle_model_options(recipe: Recipe, model: Model) -> Iterator[tuple[str, str]
         (["variant"], family.variant, f"on {family.title}"),
         (["native"], family.native, f"on {family.title}"),
         (["ep"], architecture.experts, f"on {family.title}"),
-        (["base_model", "base_revision"], architecture.draft, "on a model that is no EAGLE-3 draft"),
-        (["medusa", "medusa_revision", "medusa_heads"], model.medusa, "here" if recipe.medusa else "without --medusa"),
-        (["quantize_medusa", "draft_length"], architecture.medusa, "without Medusa heads"),
+        *speculative.option_uses(recipe, model),
     ):
         yield from ((key, f"{flag(key)} has no effect {where}.") for key in keys if recipe.asked(key) and not applies)
 
@@ -80,8 +76,6 @@ def with_defaults(request: Request, target: Target) -> Request:
     recipe, unread = request.recipe, target.unread(request.recipe)
     formats = formats_in(recipe)
     chosen: dict[str, Any] = {}
-    if request.architecture.medusa and recipe.draft_length is None:
-        chosen["draft_length"] = DEFAULT_DRAFT_LENGTH
     if not (recipe.method or recipe.scales) and (choices := [format.methods for format in formats if format.methods]):
         chosen["method"] = max(choices, key=len)[0]
     if recipe.weight_order is None and "weight_order" in target.options and "weight_order" not in unread:
@@ -103,7 +97,7 @@ def working_groups(request: Request, target: Target) -> list[int]:
 
 
 def size_problems(asked: Request, target: Target) -> Iterator[Problem]:
-    """`asked` still has its group size open, if the user left it so."""
+    """Why TP, PP or the group size do not divide the model. In `asked`, the group size may still be open."""
     request = with_defaults(asked, target)
     architecture, recipe = request.architecture, request.recipe
     if recipe.pp > architecture.layers:
@@ -124,44 +118,3 @@ def size_problems(asked: Request, target: Target) -> Iterator[Problem]:
         f"Use --target {listed(others)}." if others else "Choose another --format, or --exclude those linears."
     )
     yield Problem(f"{what} does not fit this model: {listed(misfits, 'and')}.", " ".join(fixes) or last_resort)
-
-
-def matches(pattern: str, path: str) -> bool:
-    """Whether a pattern of `--exclude` picks a module. It may name any run of whole parts: `down_proj`, `layers.0`."""
-    return fnmatchcase(f".{path}.", f"*.{pattern.strip('.')}.*")
-
-
-def excluded_linears(
-    patterns: tuple[str, ...], architecture: Architecture
-) -> tuple[frozenset[str], list[Problem], list[str]]:
-    """The paths that the patterns pick, the problems with those that pick none, and warnings."""
-    layers = [architecture.layer_block(index) for index in range(architecture.layers if patterns else 0)]
-    paths = [block.path(module) for block in layers for module in block.linears]
-    picked: set[str] = set()
-    problems, warnings = [], []
-    for pattern in patterns:
-        picked |= {path for path in paths if matches(pattern, path)}
-        if any(
-            matches(pattern, block.path(module))
-            for block in layers
-            for module in block.modules
-            if len(module.shape) > 1
-        ):
-            continue
-        if fnmatchcase(architecture.head_block.module("head").path, pattern):
-            warnings.append(f"--exclude '{pattern}' has no effect: the head is quantized only by --lm-head.")
-        else:
-            example = nearest(pattern, paths, cutoff=0) or paths[0]
-            problems.append(Problem(f"--exclude '{pattern}' matches no linear.", f"They have names like {example}."))
-    fused = [
-        {block.path(block.module(key)) for key in keys}
-        for block in layers
-        for feed in block.feeds
-        for keys in feed.fused
-    ]
-    fused += [{block.path(module) for module in block.linears if module.is_routed} for block in layers]
-    if companions := sorted({path for group in fused if group & picked for path in group} - picked):
-        warnings.append(f"Also left unquantized, since runtimes fuse them: {listed(companions, 'and', most=4)}.")
-    if picked and len(picked) + len(companions) == len(paths):
-        problems.append(Problem("--exclude leaves nothing to quantize.", "Narrow it, or use --format full_prec."))
-    return frozenset((*picked, *companions)), problems, warnings

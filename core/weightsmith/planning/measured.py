@@ -4,9 +4,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from ..recipe import FormatChoice, Recipe
+from ..formats.catalogue import FormatChoice
+from ..recipe import Recipe
 from ..report import Quality
-from .footprint import Verdict, estimate_footprint
+from .estimates.serving_memory import Verdict, estimate_footprint
 from .plan import Plan
 
 

@@ -7,14 +7,15 @@ from functools import cached_property
 
 from ..architecture import Key
 from ..errors import Problem
+from ..formats.catalogue import FormatName
 from ..hardware import capability_of
-from ..recipe import FormatName, Recipe, RuntimeName, TargetName
+from ..recipe import Recipe, RuntimeName, TargetName
 from ..sources.model import Model
 from ..targets import TARGETS
 from ..targets.layout import Layout, Request, choice_name
 from ..wording import listed, size
-from .fit import Fit
-from .runtimes import RUNTIMES, candidate_runtimes
+from .runtimes.fit import Fit
+from .runtimes.support import RUNTIMES, candidate_runtimes
 
 Ladder = tuple[FormatName, ...]  # from the fewest bits up
 _FLOAT_LADDER: Ladder = ("nvfp4", "fp8")
@@ -42,7 +43,7 @@ def best_mix(recipe: Recipe, model: Model, *, is_written: bool) -> tuple[Runtime
         ladder = next((ladder for ladder in _LADDERS if chosen <= {*ladder, "full_prec"}), _LADDERS[0])
         return recipe.runtime, recipe.target, (*ladder, "full_prec")
     mixes = sorted(loadable_mixes(recipe, model), key=lambda mix: not chosen <= set(mix[2]))
-    if model.architecture.draft:
+    if not model.architecture.stands_alone:
         return Problem("A draft takes no mix of formats.", "Name one --format.")
     if not mixes:
         return Problem(
@@ -54,14 +55,14 @@ def best_mix(recipe: Recipe, model: Model, *, is_written: bool) -> tuple[Runtime
 
 
 def loadable_mixes(recipe: Recipe, model: Model) -> Iterator[tuple[RuntimeName, TargetName, Ladder]]:
-    """The best first. Rank files name one format for the whole model, so they take none."""
+    """The mixes that a runtime loads, with the best first."""
     is_blackwell = (capability_of(recipe.gpu) or 0) >= _FIRST_BLACKWELL
     names = candidate_runtimes(recipe)
     for name in names:
         for ladder in dict.fromkeys((_FLOAT_LADDER,) * is_blackwell + _LADDERS):
             fits = [Fit(RUNTIMES[name], recipe.changed(format=rung), model, is_mix=True) for rung in ladder]
             common = [target for target in fits[0].targets if all(target in fit.targets for fit in fits)]
-            if common and common[0] != "trtllm-ranks" and not any(fit.obstacle for fit in fits):
+            if common and not TARGETS[common[0]].is_split and not any(fit.obstacle for fit in fits):
                 yield name, common[0], (*ladder, "full_prec")
 
 
@@ -75,9 +76,9 @@ class Mix:
         found = []
         for block in map(self.request.architecture.layer_block, range(self.request.architecture.layers)):
             open_ = {m.key for m in block.linears if block.path(m) not in self.request.excluded}
-            feeds = [open_.intersection(feed.linears) for feed in block.feeds]
-            routed = [keys for keys in feeds if any(block.module(key).is_routed for key in keys)]
-            for keys in filter(None, (*(keys for keys in feeds if keys not in routed), set().union(*routed))):
+            input_groups = [open_.intersection(input_group.linears) for input_group in block.input_groups]
+            routed = [keys for keys in input_groups if any(block.module(key).is_routed for key in keys)]
+            for keys in filter(None, (*(keys for keys in input_groups if keys not in routed), set().union(*routed))):
                 names = dict.fromkeys(choice_name(block, module) for module in block.linears if module.key in keys)
                 has_experts = any(block.module(key).is_routed for key in keys)
                 found.append(Group(block.layer or 0, frozenset(keys), tuple(names), has_experts))

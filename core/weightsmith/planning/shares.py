@@ -7,7 +7,7 @@ from ..architecture import Architecture
 from ..errors import Problem
 from ..recipe import Recipe
 from ..targets.layout import Layout
-from .choices import matches
+from .patterns import matches
 
 
 def quantized_parameters(architecture: Architecture, layout: Layout) -> int:

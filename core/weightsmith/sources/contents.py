@@ -8,10 +8,10 @@ from typing import Any
 
 from .. import limits
 from ..errors import Problem, Refused
-from ..families.config_checks import refuse_oversized
-from ..families.family import Config
-from ..families.other_kinds import DECODERS_ONLY, refuse_other_kinds
 from ..files import read_text
+from ..models.config_checks import refuse_oversized
+from ..models.family import Config
+from ..models.other_kinds import DECODERS_ONLY, refuse_other_kinds
 from .repository import Repository, TensorHeader, matching, read_document, why_absent
 from .source import Source
 from .weight_files import read_weight_headers, weight_candidates

@@ -7,15 +7,13 @@ from functools import cached_property
 from typing import Any
 
 from ..architecture import Architecture, Module
+from ..dtypes import DTYPE_BYTES, DTYPE_CODES, DtypeName
 from ..errors import Problem
-from ..families import detect
-from ..families.family import Config, Family
-from ..recipe import DtypeName
-from ..running import surveyor
-from ..targets.layout import DTYPE_BYTES, DTYPE_CODES
+from ..models.declared import detect
+from ..models.family import Config, Family
+from ..models.trace import process
 from ..wording import listed
 from .contents import commonest_type, tokenizer_files, vocabulary_files
-from .drafts import MedusaHeads
 from .repository import Repository, TensorHeader
 from .source import Source, StoredFile
 
@@ -24,16 +22,26 @@ _ROTARY_TABLE = {".inv_freq": "a rotary table, which every runtime rebuilds"}
 
 
 @dataclass(frozen=True)
+class Addon:
+    """Tensors that join a model under new names, from its own files or from another repository."""
+
+    source: Source
+    names: Mapping[str, str]  # the source's name for each
+    dropped: Mapping[str, str]  # the source's other tensors of that kind, with the reason for leaving each out
+
+
+@dataclass(frozen=True)
 class Model:
+    """A source of weights, matched with the architecture that its config describes."""
+
     source: Source  # of the language model
     tokenizer_repository: Repository
     family: Family
     architecture: Architecture
     outer: Repository | None = None  # where the language model is a subfolder of something larger
-    medusa: MedusaHeads | None = None
-    base: "Model | None" = None  # of an EAGLE-3 draft
-    taps: tuple[int, ...] = ()  # the base's layers whose inputs that draft reads
-    draft_problems: tuple[Problem, ...] = ()
+    addon: Addon | None = None
+    base: "Model | None" = None  # the model whose hidden states this one reads, if it does not stand alone
+    base_problems: tuple[Problem, ...] = ()
 
     @property
     def repository(self) -> Repository:
@@ -45,23 +53,24 @@ class Model:
 
     @cached_property
     def headers(self) -> dict[str, TensorHeader]:
-        """With those of any Medusa heads, under the names that they get here."""
-        if not (self.medusa and self.source.headers):
+        """The type and shape of every stored tensor, with an addon's under their new names."""
+        if not (self.addon and self.source.headers):
             return self.source.headers
-        heads, names = self.medusa.source, self.medusa.names
-        moved = set(names.values()) if heads is self.source else set()
+        added, names = self.addon.source, self.addon.names
+        moved = set(names.values()) if added is self.source else set()
         own = {name: header for name, header in self.source.headers.items() if name not in moved}
-        return own | {name: heads.headers[stored] for name, stored in names.items()}
+        return own | {name: added.headers[stored] for name, stored in names.items()}
 
     @property
     def sources(self) -> list[Source]:
         """Everything that has weights to read."""
-        heads = [self.medusa.source] if self.medusa and self.medusa.source is not self.source else []
-        return [self.source, *heads, *(self.base.sources if self.base else ())]
+        added = [self.addon.source] if self.addon and self.addon.source is not self.source else []
+        return [self.source, *added, *(self.base.sources if self.base else ())]
 
     def stored_as(self, usual_name: str) -> tuple[Source, str]:
-        if self.medusa and usual_name in self.medusa.names:
-            return self.medusa.source, self.medusa.names[usual_name]
+        """The source that holds a tensor, and its name there."""
+        if self.addon and usual_name in self.addon.names:
+            return self.addon.source, self.addon.names[usual_name]
         name = self.source_name(usual_name)
         assert name, "the plan has found every tensor"
         return self.source, name
@@ -151,8 +160,7 @@ class Model:
         reasons = {f"{re.escape(end)}$": why for end, why in (_ROTARY_TABLE | dict(self.family.dropped)).items()}
         reasons |= dict.fromkeys(self.architecture.ignored, "transformers does not load it either")
         found = {name: why for name in self._leftovers for pattern, why in reasons.items() if re.search(pattern, name)}
-        unused = dict.fromkeys(self.medusa.unused if self.medusa else (), "a Medusa head that was not asked for")
-        return {**self.source.dropped, **found, **unused}
+        return {**self.source.dropped, **found, **(self.addon.dropped if self.addon else {})}
 
     @cached_property
     def problems(self) -> tuple[Problem, ...]:
@@ -176,16 +184,16 @@ class Model:
             (unplaced, f"{self.family.title} has no place for", same_model),
         )
         found = (Problem(f"{what} {listed(names, 'and', most=3)}.", fix) for names, what, fix in findings if names)
-        return (*found, *self.draft_problems)
+        return (*found, *self.base_problems)
 
     def described_by(self, config: Mapping[str, Any]) -> Architecture:
         """This model as another config has it, such as the one that was written with its converted weights."""
-        if self.architecture.draft:
+        if not self.architecture.stands_alone:
             return self.architecture
         family = detect(
             config, self.family.variant if config.get("model_type") == self.config.get("model_type") else None
         )
-        return describe(family, config) if family else surveyor.survey(config, {})
+        return describe(family, config) if family else process.trace(config, {})
 
 
 def describe(family: Family, config: Mapping[str, Any]) -> Architecture:

@@ -9,7 +9,7 @@ from typing import IO, Any, Protocol
 from .. import limits
 from ..errors import Problem, Refused
 from ..files import impostor, read_json_object, too_large, unreadable
-from .pickles import ENDINGS, PickleIndex
+from .pickle.index import ENDINGS, PickleIndex
 from .safetensors_header import read_safetensors_header
 
 

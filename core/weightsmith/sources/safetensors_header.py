@@ -8,9 +8,9 @@ from pydantic import Field, TypeAdapter, ValidationError
 from pydantic_core import from_json
 
 from .. import limits
+from ..dtypes import DTYPE_BYTES
 from ..errors import Problem, Refused
 from ..files import GET_IT_AGAIN, impostor
-from ..targets.layout import DTYPE_BYTES
 from ..wording import size
 
 _Count = Annotated[int, Field(ge=0, lt=2**63, strict=True)]

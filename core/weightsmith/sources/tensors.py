@@ -4,29 +4,29 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from math import prod
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from ..architecture import Block, Key, Module
+from ..architecture import Block, Key, Module, WeightRef
+from ..compute.placement import Placement
+from ..compute.tensor_io import TORCH_DTYPES, read_at
+from ..dtypes import DTYPE_BYTES
 from ..events import ignore
-from ..formats.rounding import BlockTensors
-from ..running.skeleton import Lookup
-from ..running.states import read_at
-from ..running.transfer import HOST, upload
-from ..targets.codec import TORCH_DTYPES
-from ..targets.layout import DTYPE_BYTES
-from .downloads import Downloads
+from ..formats.quantize import BlockTensors
+from ..models.meta_model import Lookup
+from .hub.downloads import Downloads
 from .model import Model
-from .pickles import ENDINGS
-from .raw_tensors import PickleFile
+from .pickle.index import ENDINGS
+from .pickle.tensors import PickleFile
 from .safetensors_header import read_safetensors_header
 from .source import ReadTensor, Source, StoredFile
 
 
 class _SafetensorsFile:
-    """The library's reader would hold the interpreter's lock, and read a whole tensor for a few of its rows."""
+    """Reads tensors from one file. The library's reader would hold the interpreter's lock, and read no part alone."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -37,9 +37,11 @@ class _SafetensorsFile:
     def get_tensor(self, name: str) -> Tensor:
         return self._read(name, self._entries[name].shape, 0)
 
-    def get_rows(self, name: str, rows: range) -> Tensor:
+    def get_slice(self, name: str, part: range) -> Tensor:
+        """A stretch of a tensor's first axis."""
         entry = self._entries[name]
-        return self._read(name, (len(rows), entry.shape[1]), rows.start * entry.shape[1] * DTYPE_BYTES[entry.dtype])
+        skipped = part.start * prod(entry.shape[1:]) * DTYPE_BYTES[entry.dtype]
+        return self._read(name, (len(part), *entry.shape[1:]), skipped)
 
     def _read(self, name: str, shape: tuple[int, ...], skipped: int) -> Tensor:
         entry = self._entries[name]
@@ -77,7 +79,7 @@ class Matrix:
 
 
 class SourceWeights:
-    """A model's tensors by module, in their stored type, with every linear as [out, in]."""
+    """Reads a model's tensors by module, in their stored type, with every linear as [out, in]."""
 
     def __init__(self, model: Model, downloads: Downloads | None = None) -> None:
         self._model, self.downloads = model, downloads or Downloads({}, ignore)
@@ -89,37 +91,57 @@ class SourceWeights:
     def read(
         self,
         block: Block,
-        device: torch.device,
+        placement: Placement,
         modules: Iterable[Module] | None = None,
         dtype: torch.dtype | None = None,
     ) -> BlockTensors:
-        """`dtype` is the one in which a model that rescales its own weights would do so."""
+        """Reads a block's modules, or only these. A model that normalises its own weights would do so in `dtype`."""
         tensors: BlockTensors = {}
         for module in block.modules if modules is None else modules:
-            home = HOST if module.rests else device
-            first, *bias = (upload(self.tensor(name), home) for name in block.stored_shapes(module))
+            first, *bias = (placement.place(module, self._referenced(ref)) for ref in block.weight_refs(module))
             if module.unit_rows:
                 first = torch.nn.functional.normalize(first.to(dtype or torch.float32), eps=1e-7)
-            tensors[module.key] = {
-                "tensor" if module.kind == "tensor" else "weight": first.T.contiguous() if module.transposed else first
-            }
+            tensors[module.key] = {"tensor" if module.kind == "tensor" else "weight": first}
             if bias:
                 tensors[module.key]["bias"] = bias[0]
         return tensors
 
     def matrix(self, block: Block, module: Module) -> Matrix:
-        usual_name = next(iter(block.stored_shapes(module)))
-        source, name = self._model.stored_as(usual_name)
-        if source.open is None and isinstance(file := self._file(source, name), _SafetensorsFile):
-            return Matrix(usual_name, source.headers[name].shape[0], partial(file.get_rows, name))
-        whole = self.tensor(usual_name)
-        return Matrix(usual_name, len(whole), lambda rows: whole[rows.start : rows.stop])
+        """A module's weight, for reading a few rows at a time."""
+        ref = block.weight_refs(module)[0]
+        if ref == WeightRef(ref.tensor, ref.shape) and (read := self._slicer(ref.tensor)):
+            source, name = self._model.stored_as(ref.tensor)
+            return Matrix(ref.tensor, source.headers[name].shape[0], read)
+        whole = self._referenced(ref)
+        return Matrix(ref.tensor, len(whole), lambda rows: whole[rows.start : rows.stop])
 
     def embedding_parts(self, device: torch.device) -> tuple[BlockTensors, dict[Key, Lookup]]:
-        """What `Runner.embed` takes."""
+        """The arguments of `Runner.embed`: the embedding block's small tensors, and a lookup for each table."""
         block = self._model.architecture.embedding_block
         tables: dict[Key, Lookup] = {m.key: self.matrix(block, m).look_up for m in block.modules if m.kind == "table"}
-        return self.read(block, device, (module for module in block.modules if module.kind != "table")), tables
+        others = (module for module in block.modules if module.kind != "table")
+        return self.read(block, Placement(device), others), tables
+
+    def _referenced(self, ref: WeightRef) -> Tensor:
+        """The weight [out, in] or the bias that a reference points to. Of stacked experts, only its own is read."""
+        if ref.expert is None:
+            tensor = self.tensor(ref.tensor)
+        elif read := self._slicer(ref.tensor):
+            tensor = read(range(ref.expert, ref.expert + 1))[0]
+        else:
+            tensor = self.tensor(ref.tensor)[ref.expert].clone()
+        if ref.transposed:
+            tensor = tensor.T
+        if ref.rows is not None:
+            return tensor[ref.rows.start : ref.rows.stop : ref.rows.step].clone(memory_format=torch.contiguous_format)
+        return tensor.contiguous()
+
+    def _slicer(self, usual_name: str) -> Callable[[range], Tensor] | None:
+        """A function that reads a stretch of a tensor's first axis, if the tensor's file allows that."""
+        source, name = self._model.stored_as(usual_name)
+        if source.open is None and isinstance(file := self._file(source, name), _SafetensorsFile):
+            return partial(file.get_slice, name)
+        return None
 
     def tensor(self, usual_name: str) -> Tensor:
         source, name = self._model.stored_as(usual_name)

@@ -1,9 +1,9 @@
-"""File dialects. Each target only declares a layout; `codec` does the arithmetic for all of them."""
+"""The file layouts that runtimes read. A target only declares its layout, and `codec` packs the tensors for all."""
 
 from ..recipe import TargetName
 from .compressed_tensors import COMPRESSED_TENSORS
 from .layout import Target
 from .modelopt import MODELOPT
-from .ranks import RANKS
+from .trtllm_ranks.target import RANKS
 
 TARGETS: dict[TargetName, Target] = {target.name: target for target in (MODELOPT, COMPRESSED_TENSORS, RANKS)}

@@ -1,4 +1,4 @@
-"""A block's tensors to the tensors of its files, and back, as its layout declares."""
+"""Turns a block's tensors into the tensors of its files, and back, as its layout declares."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,30 +9,22 @@ import torch
 from torch import Tensor
 
 from ..architecture import Key
+from ..compute.tensor_io import TORCH_DTYPES
+from ..dtypes import ceil_div
 from ..errors import Failed
 from ..formats import packing
-from ..formats.rounding import BlockTensors, rows_at_a_time
-from ..formats.scheme import BITS, Content, Scheme
+from ..formats.quantize import BlockTensors, for_each_row, rows_at_a_time
+from ..formats.spec import BITS, Content, QuantScheme
 from .layout import KERNEL_ORDERS, SINGLE_VALUE_SHAPES, BlockLayout, Entry, Field, Made, Piece, StoredTensor
 
-TORCH_DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "I8": torch.int8,
-    "U8": torch.uint8,
-    "I32": torch.int32,
-    "I64": torch.int64,
-    "BOOL": torch.bool,
-}
-_STACKED = ("weight", "bias", "scale")  # the contents that have a value for each row
+_BY_BLOCK = ("scale", "zero_point")
+_STACKED = ("weight", "bias", *_BY_BLOCK)  # the contents that have a value for each row
 _EXPONENT_BIAS = 127
 _FIRST_SINUSOID = 2  # the positions before it are for padding
 
 
 def encode(layout: BlockLayout, tensors: BlockTensors) -> Iterator[tuple[StoredTensor, Tensor]]:
+    """Yields each stored tensor of a block, packed and in its stored type."""
     for entry in layout.entries:
         scheme = layout.schemes.get(entry.pieces[0].key)
         for field in entry.fields:
@@ -49,7 +41,7 @@ def encode(layout: BlockLayout, tensors: BlockTensors) -> Iterator[tuple[StoredT
 
 
 def decode(layout: BlockLayout, read: Callable[[StoredTensor], Tensor]) -> BlockTensors:
-    """Rejoin the pieces. What several ranks each hold a copy of has to agree."""
+    """Reads a block back as codes and scales. Where several files hold a copy of some values, they have to agree."""
     regions: dict[tuple[Key, Content], dict[tuple[range, ...], Tensor]] = {}
     for entry in layout.entries:
         scheme = layout.schemes.get(entry.pieces[0].key)
@@ -67,7 +59,7 @@ def decode(layout: BlockLayout, read: Callable[[StoredTensor], Tensor]) -> Block
     return tensors
 
 
-def _by_piece(entry: Entry, field: Field, scheme: Scheme | None, value: Tensor) -> Iterator[tuple[Piece, Tensor]]:
+def _by_piece(entry: Entry, field: Field, scheme: QuantScheme | None, value: Tensor) -> Iterator[tuple[Piece, Tensor]]:
     if experts := entry.by_expert(field):
         for expert, own in zip(experts, value, strict=True):
             yield from _by_piece(expert, field, scheme, own)
@@ -89,24 +81,23 @@ def _made(entry: Entry, field: Field, shape: tuple[int, ...]) -> Tensor:
     return torch.full(shape, float(field.holds == "ones"))
 
 
-def _region(content: Content, piece: Piece, scheme: Scheme | None) -> tuple[range, ...]:
+def _region(content: Content, piece: Piece, scheme: QuantScheme | None) -> tuple[range, ...]:
     """Where a piece lies in the module's whole tensor of this content."""
     rows, columns = piece.rows, piece.columns
     if content == "bias" or (content == "weight" and not columns):
         return (rows,)
     if not columns:
         return ()
-    if content == "scale":
-        group = scheme and scheme.weights.group
-        return (rows, range(columns.start // group, columns.stop // group) if group else range(1))
-    return {"weight": (rows, columns), "pre_scale": (columns,)}.get(content, ())
+    if scheme and content in _BY_BLOCK:
+        return (rows, scheme.weights.scale_columns(columns))
+    return {"weight": (rows, columns), "pre_quant_scale": (columns,)}.get(content, ())
 
 
 def _index(region: tuple[range, ...]) -> tuple[slice, ...]:
     return tuple(slice(axis.start, axis.stop) for axis in region)
 
 
-def _gathered(entry: Entry, field: Field, scheme: Scheme | None, tensors: BlockTensors) -> Tensor:
+def _gathered(entry: Entry, field: Field, scheme: QuantScheme | None, tensors: BlockTensors) -> Tensor:
     content = cast(Content, field.holds)
     pieces = entry.pieces if content in _STACKED else entry.pieces[:1]
     parts = [tensors[piece.key][content][_index(_region(content, piece, scheme))] for piece in pieces]
@@ -123,8 +114,14 @@ def _joined(parts: dict[tuple[range, ...], Tensor]) -> Tensor:
     return whole
 
 
-def _packers(field: Field, scheme: Scheme | None, width: int) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
-    bits = BITS[scheme.weights.element] if scheme else 0
+def _bits(scheme: QuantScheme | None) -> int:
+    return BITS[scheme.weights.element] if scheme else 0
+
+
+def _packers(
+    field: Field, scheme: QuantScheme | None, width: int
+) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    bits = _bits(scheme)
     if field.form in KERNEL_ORDERS:
         settings: dict[str, Any] = {"bits": bits, "order": field.form}
         return partial(packing.pack_for_kernel, **settings), partial(packing.unpack_from_kernel, **settings)
@@ -135,11 +132,15 @@ def _packers(field: Field, scheme: Scheme | None, width: int) -> tuple[Callable[
     return (packing.pack_fp4, packing.unpack_fp4) if field.form == "fp4_pairs" else None
 
 
-def _packed(field: Field, scheme: Scheme | None, value: Tensor, dtype: torch.dtype) -> Tensor:
+def _packed(field: Field, scheme: QuantScheme | None, value: Tensor, dtype: torch.dtype) -> Tensor:
     if (field.times, field.plus) != (1, 0):
         value = (value.to(dtype) if field.casts_first else value).float() * field.times + field.plus
     if field.form in SINGLE_VALUE_SHAPES:
         value = value.flatten()[0]
+    elif scheme and field.holds in _BY_BLOCK:
+        value = value[:: scheme.weights.block_rows]
+    if field.form == "column_words":
+        return packing.pack_words(value.T.float(), _bits(scheme)).T
     if field.reciprocal:
         value = 1 / value
     if field.holds == "scale" and field.dtype == "U8":
@@ -150,8 +151,10 @@ def _packed(field: Field, scheme: Scheme | None, value: Tensor, dtype: torch.dty
     return value.T if field.transposed else value
 
 
-def _unpacked(entry: Entry, field: Field, scheme: Scheme | None, value: Tensor) -> Tensor:
-    value = value.T if field.transposed else value
+def _unpacked(entry: Entry, field: Field, scheme: QuantScheme | None, value: Tensor) -> Tensor:
+    value, rows = value.T if field.transposed else value, sum(len(piece.rows) for piece in entry.pieces)
+    if field.form == "column_words":
+        return packing.unpack_words(value.T, _bits(scheme), rows).T
     if packers := _packers(field, scheme, len(entry.pieces[0].columns or ())):
         codes: Tensor = packers[1](value)
         return codes
@@ -160,10 +163,12 @@ def _unpacked(entry: Entry, field: Field, scheme: Scheme | None, value: Tensor) 
     if field.holds in ("weight", "bias", "tensor") and scheme is None:
         return value
     value = value.float()
-    if field.holds == "scale":
-        rows = sum(len(piece.rows) for piece in entry.pieces)
-        value = value.reshape(1, 1).expand(rows, 1) if field.form in SINGLE_VALUE_SHAPES else value.reshape(rows, -1)
-        return torch.exp2(value - _EXPONENT_BIAS) if field.dtype == "U8" else value
+    if scheme and field.holds in _BY_BLOCK:
+        if field.form in SINGLE_VALUE_SHAPES:
+            value = value.reshape(1, 1).expand(rows, 1)
+        else:
+            value = for_each_row(scheme.weights, value.reshape(ceil_div(rows, scheme.weights.block_rows), -1), rows)
+        return torch.exp2(value - _EXPONENT_BIAS) if (field.holds, field.dtype) == ("scale", "U8") else value
     if field.holds not in _STACKED:
-        value = value.reshape(-1 if field.holds == "pre_scale" else ())
+        value = value.reshape(-1 if field.holds == "pre_quant_scale" else ())
     return 1 / value if field.reciprocal else value

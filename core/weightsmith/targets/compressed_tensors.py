@@ -6,26 +6,26 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import Problem
-from ..formats.catalogue import CACHE_FORMATS, FORMATS, smoothquant_scheme
-from ..formats.scheme import BITS, Numbers, Scheme
-from ..recipe import FormatName
+from ..formats.catalogue import CACHE_FORMATS, FORMATS, FormatName, smoothquant_scheme
+from ..formats.spec import BITS, QuantScheme, QuantSpec
 from .hugging_face import (
     UNASSIGNED,
     Attention,
     HuggingFaceLayout,
     Linears,
-    carried_parts,
     common_problems,
     has_bare_layers,
     head_path,
     misfits,
+    passthrough_parts,
 )
-from .layout import CACHE_PIECE, FP8_CODES, INT8_CODES, Dialect, Entry, Field, Request, Target
+from .layout import CACHE_PIECE, FP8_CODES, INT8_CODES, MODEL_DTYPE, Dialect, Entry, Field, Request, Target
 
 _SCALE = Field("weight_scale", "scale")
 _INPUT_SCALE = Field("input_scale", "input_scale", "F32", "one")
 _TENSOR_SCALE = Field("weight_scale", "scale", "F32", "one")
 PACKED_FIELDS = (Field("weight_packed", "weight", "I32", "words"), _SCALE, Field("weight_shape", "dimensions", "I64"))
+ZERO_POINT = Field("weight_zero_point", "zero_point", "I32", "column_words")
 FP4_FIELDS = (
     Field("weight_packed", "weight", "U8", "fp4_pairs"),
     replace(_SCALE, dtype="F8_E4M3"),
@@ -36,35 +36,39 @@ _PACKED = "pack-quantized"
 _SCALE_DTYPES = {"e4m3": "torch.float8_e4m3fn", "e8m0": "torch.uint8"}
 
 
-def as_served(scheme: Scheme) -> Scheme:
-    """W4A8 in groups of 128 goes to a kernel of vLLM's that rounds its scales. No server takes other groups."""
+# Each format's name in the config, and the tensors that one linear is stored as.
+STORAGE: dict[FormatName, tuple[str, tuple[Field, ...]]] = {
+    "fp8": ("float-quantized", (FP8_CODES, _TENSOR_SCALE, _INPUT_SCALE)),
+    "fp8_dynamic": ("float-quantized", (FP8_CODES, _SCALE)),
+    "mxfp8": ("mxfp8-quantized", (FP8_CODES, replace(_SCALE, dtype="U8"))),
+    "nvfp4": ("nvfp4-pack-quantized", FP4_FIELDS),
+    "int8_wo": (_PACKED, PACKED_FIELDS),
+    "int4_wo": (_PACKED, PACKED_FIELDS),
+    "int8_sq": ("int-quantized", (INT8_CODES, _SCALE)),
+    "int4_awq": (_PACKED, PACKED_FIELDS),
+    "w4a8_awq": (_PACKED, PACKED_FIELDS),
+}
+
+
+def as_served(scheme: QuantScheme) -> QuantScheme:
+    """The scheme as a server computes it. vLLM's kernel for W4A8 in groups of 128 rounds the scales to FP8."""
     weights, inputs = scheme.weights, scheme.inputs and scheme.inputs.element
     return replace(scheme, fp8_scales=(weights.element, weights.group, inputs) == ("int4", 128, "fp8"))
 
 
 def _dialect(name: FormatName, request: Request) -> Dialect:
-    scheme, form = FORMATS[name].with_group(request.recipe.group_size), request.recipe.smoothquant_form
-
-    def with_model_scales(scheme: Scheme) -> Scheme:
-        return replace(scheme, weights=replace(scheme.weights, scale_type=request.dtype))
-
-    match name:
-        case "fp8":
-            return Dialect("float-quantized", scheme, (FP8_CODES, _TENSOR_SCALE, _INPUT_SCALE))
-        case "fp8_dynamic":
-            return Dialect("float-quantized", with_model_scales(scheme), (FP8_CODES, _SCALE))
-        case "mxfp8":
-            return Dialect("mxfp8-quantized", scheme, (FP8_CODES, replace(_SCALE, dtype="U8")))
-        case "nvfp4":
-            return Dialect("nvfp4-pack-quantized", scheme, FP4_FIELDS)
-        case "int8_sq":
-            scheme = with_model_scales(smoothquant_scheme(form or "per_channel_per_token"))
-            scale = replace(_SCALE, form="one") if scheme.weights.per_tensor else _SCALE
-            fields = (INT8_CODES, scale, *(_INPUT_SCALE,) * scheme.static_inputs)
-            return Dialect("int-quantized", scheme, fields)
-        case "w4a8_awq":  # this layout's W4A8 scales each token as it is served
-            scheme = replace(scheme, inputs=Numbers("fp8"), through_fp8=False)
-    return Dialect(_PACKED, as_served(with_model_scales(scheme)), PACKED_FIELDS)
+    (label, fields), scheme = STORAGE[name], FORMATS[name].with_group(request.recipe.group_size)
+    if name == "int8_sq":
+        scheme = smoothquant_scheme(request.recipe.smoothquant_form or "per_channel_per_token")
+        if scheme.weights.per_tensor:
+            fields = (INT8_CODES, replace(_SCALE, form="one"))
+        if scheme.static_inputs:
+            fields += (_INPUT_SCALE,)
+    if name == "w4a8_awq":  # this layout's W4A8 scales each token as it is served
+        scheme = as_served(replace(scheme, inputs=QuantSpec("fp8"), through_fp8=False))
+    if any(field.holds == "scale" and field.dtype == MODEL_DTYPE for field in fields):
+        scheme = replace(scheme, weights=replace(scheme.weights, scale_type=request.dtype))
+    return Dialect(label, scheme, fields if scheme.weights.symmetric else (*fields, ZERO_POINT))
 
 
 def _cache_entries(attention: Attention) -> Iterator[Entry]:
@@ -72,21 +76,23 @@ def _cache_entries(attention: Attention) -> Iterator[Entry]:
     yield Entry(UNASSIGNED, attention.whole, (CACHE_PIECE,), fields)
 
 
-def _arguments(numbers: Numbers, *, is_input: bool) -> dict[str, Any]:
-    """The fewest keys that say it, so that older readers accept them."""
+def _arguments(spec: QuantSpec, *, is_input: bool) -> dict[str, Any]:
+    """A spec as the config states it, in the fewest keys so that older readers accept it."""
     keys: dict[str, Any] = {
-        "num_bits": BITS[numbers.element],
-        "type": "float" if numbers.element.startswith("fp") else "int",
-        "symmetric": True,
-        "strategy": "tensor" if numbers.per_tensor else "token" if is_input else "channel",
-        "dynamic": is_input and not numbers.per_tensor,
+        "num_bits": BITS[spec.element],
+        "type": "float" if spec.element.startswith("fp") else "int",
+        "symmetric": spec.symmetric,
+        "strategy": "tensor" if spec.per_tensor else "token" if is_input else "channel",
+        "dynamic": is_input and not spec.per_tensor,
     }
-    if numbers.group:
-        keys |= {"strategy": "group", "group_size": numbers.group}
-    if numbers.scale_type == "e4m3":
+    if spec.block_rows > 1:
+        keys |= {"strategy": "block", "block_structure": list(spec.block)}
+    elif spec.group:
+        keys |= {"strategy": "group", "group_size": spec.group}
+    if spec.scale_type == "e4m3":
         keys |= {"strategy": "tensor_group", "dynamic": "local" if is_input else False}
-    if numbers.scale_type in _SCALE_DTYPES:
-        keys["scale_dtype"] = _SCALE_DTYPES[numbers.scale_type]
+    if spec.scale_type in _SCALE_DTYPES:
+        keys["scale_dtype"] = _SCALE_DTYPES[spec.scale_type]
     return keys
 
 
@@ -95,9 +101,9 @@ def _anywhere(path: str) -> str:
 
 
 def _as_matched(request: Request, path: str) -> str:
-    """Readers match their own names, which for a draft or a model of several parts are not the files'."""
+    """A linear's path as the config gives it. It is a pattern where runtimes nest the model in one of their own."""
     architecture = request.architecture
-    if not (architecture.carried or architecture.draft):
+    if architecture.stands_alone and not architecture.passthrough:
         return path
     start = architecture.layers_path.rpartition(".")[0] + "."
     is_head = path == architecture.head_block.module("head").path
@@ -117,7 +123,7 @@ def _ignored(request: Request, linears: Linears) -> Iterator[str]:
     if not (request.recipe.lm_head or architecture.runnable.is_own or head.places[0] in linears.plain):
         yield head.places[0]
     yield from linears.plain_in_memory
-    wholes = (*(path.removeprefix(start) for path in linears.plain_experts), *carried_parts(architecture))
+    wholes = (*(path.removeprefix(start) for path in linears.plain_experts), *passthrough_parts(architecture))
     yield from (f"re:(.*\\.)?{re.escape(whole)}(\\..*)?$" for whole in wholes)
 
 
@@ -172,7 +178,7 @@ _LAYOUT = HuggingFaceLayout(_dialect, _cache_entries, _describe, _is_misread)
 
 
 def _problems(request: Request) -> list[Problem]:
-    found = common_problems(request)
+    found = common_problems(request, "compressed-tensors", STORAGE)
     if request.recipe.smoothquant_form == "modelopt":
         cause = "compressed-tensors cannot store the pre-scale of ModelOpt's SmoothQuant."
         found.append(Problem(cause, "Use --smoothquant-form per_channel, which folds it, or --target modelopt."))

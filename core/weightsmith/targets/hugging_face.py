@@ -1,20 +1,18 @@
 """What the two Hugging Face layouts share: the source's module names, whole tensors, and shards with an index."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..architecture import Architecture, Block, Key, Module
+from ..dtypes import DTYPE_BYTES, round_up
 from ..errors import Problem
-from ..families.eagle import SGLANG_CLASS
-from ..families.rope import in_both_spellings
-from ..formats.catalogue import FORMATS
-from ..formats.scheme import Scheme
-from ..recipe import FormatName
+from ..formats.catalogue import FORMATS, FormatName
+from ..formats.spec import QuantScheme
+from ..models.declared.rope import in_both_spellings
 from .layout import (
     BIAS,
-    DTYPE_BYTES,
     MODEL_DTYPE,
     WEIGHT,
     BlockLayout,
@@ -24,12 +22,12 @@ from .layout import (
     Layout,
     Piece,
     Request,
-    with_resized_inner,
+    with_intermediate_size,
 )
-from .splitting import head_misfits, round_up, width_misfits
+from .splitting import head_misfits, width_misfits
 
 SHARD_BYTES = 5 * 10**9
-_CARRIED_BLOCK_BYTES = 2**28
+_PASSTHROUGH_BLOCK_BYTES = 2**28
 UNASSIGNED = ""  # an entry's file, until the shards are dealt out
 # This key of config.json names the file that transformers takes weights from, and no server reads it. Any value
 # that is not such a file makes `from_pretrained` raise, with the value in its message.
@@ -112,14 +110,14 @@ class HuggingFaceLayout:
 
     def lay_out(self, request: Request) -> Layout:
         architecture, recipe, linears = request.architecture, request.recipe, Linears()
-        whole = with_resized_inner(architecture, padded_inner(request))
+        whole = with_intermediate_size(architecture, padded_intermediate_size(request))
         blocks = [self._block(request, part, linears) for block in whole for part in _in_parts(block)]
         documents: dict[str, Any] = {"config.json": _config(request)}
         if linears.quantized or recipe.kv_cache:
             documents["config.json"]["quantization_config"], more = self.describe(request, linears)
             documents |= more
             # TensorRT-LLM may take a vision tower from this folder through transformers, which then must not raise.
-            if self.is_misread(request, linears) and not (architecture.carried and recipe.runtime == "trtllm"):
+            if self.is_misread(request, linears) and not (architecture.passthrough and recipe.runtime == "trtllm"):
                 documents["config.json"][WEIGHTS_KEY] = NOT_FOR_TRANSFORMERS
         blocks = list(_sharded(blocks, request.folder))
         tensors = [tensor for block in blocks for tensor in block.tensors()] if _is_sharded(blocks) else []
@@ -136,7 +134,7 @@ class HuggingFaceLayout:
         return Layout(tuple(blocks), documents, notes, folder=request.folder)
 
     def _block(self, request: Request, block: Block, linears: Linears) -> BlockLayout:
-        schemes: dict[Key, Scheme] = {}
+        schemes: dict[Key, QuantScheme] = {}
         entries: dict[str, Entry] = {}
         for module in block.modules:
             fields: tuple[Field, ...] = (replace(WEIGHT, dtype=module.kept_type or MODEL_DTYPE),)
@@ -151,7 +149,7 @@ class HuggingFaceLayout:
                 linears.add_plain(request, block, module, parts)
             elif module.kind == "tensor":
                 fields = (Field("", "tensor", module.kept_type or MODEL_DTYPE, shape=module.shape),)
-                if block.kind != "carried" and len(module.shape) == 2 and module.path.endswith(".weight"):
+                if block.kind != "passthrough" and len(module.shape) == 2 and module.path.endswith(".weight"):
                     linears.add_plain(request, block, module, parts)  # a reader may take it for one
                 elif block.kind == "layer" and len(module.shape) == 3 and _EXPERTS.search(module.path):
                     linears.add_stack(block.path(module))
@@ -182,16 +180,16 @@ def head_path(request: Request) -> str:
     return next(iter(stored_parts(request, block, block.module("head"))))
 
 
-def carried_parts(architecture: Architecture) -> list[str]:
+def passthrough_parts(architecture: Architecture) -> list[str]:
     """A pattern for each part that is not the language model. Runtimes nest these differently, so it is one word.
 
     Where that word is also in a name within the layers, it is the module's whole path.
     """
     outer = {*architecture.layers_path.split("."), "model"}
-    inner = " ".join(module.path for module in architecture.layer_modules)
-    paths = (module.path.removesuffix(".weight") for module in architecture.carried if len(module.shape) == 2)
+    intermediate_size = " ".join(module.path for module in architecture.layer_modules)
+    paths = (module.path.removesuffix(".weight") for module in architecture.passthrough if len(module.shape) == 2)
     words = {path: next((word for word in path.split(".") if word not in outer), path) for path in paths}
-    return sorted({path if word in inner else word for path, word in words.items()})
+    return sorted({path if word in intermediate_size else word for path, word in words.items()})
 
 
 def _attention(request: Request, block: Block) -> Attention:
@@ -202,7 +200,7 @@ def _attention(request: Request, block: Block) -> Attention:
 
 
 def _config(request: Request) -> dict[str, Any]:
-    architecture, recipe, inner = request.architecture, request.recipe, padded_inner(request)
+    architecture, recipe, intermediate_size = request.architecture, request.recipe, padded_intermediate_size(request)
     config = dict(architecture.runnable.config if recipe.native else request.config)
     changes: dict[str, Any] = (
         {"tie_word_embeddings": False} if architecture.tied and (recipe.lm_head or request.stores_head) else {}
@@ -213,16 +211,14 @@ def _config(request: Request) -> dict[str, Any]:
         return {**section, **types, **changes}
 
     config = updated(config, is_top=True)
-    if architecture.draft and recipe.runtime == "sglang":
-        config["architectures"] = [SGLANG_CLASS]
     if isinstance(config.get("text_config"), dict):
         config["text_config"] = updated(config["text_config"], is_top=False)
-    if inner != architecture.inner and architecture.inner_key:
-        *sections, key = architecture.inner_key
+    if intermediate_size != architecture.intermediate_size and architecture.intermediate_key:
+        *sections, key = architecture.intermediate_key
         if recipe.native:
-            config[key if key in config else "intermediate_size"] = inner
+            config[key if key in config else "intermediate_size"] = intermediate_size
         else:
-            (config[sections[0]] if sections else config)[key] = inner * architecture.inner_factor
+            (config[sections[0]] if sections else config)[key] = intermediate_size * architecture.intermediate_factor
     return in_both_spellings(config)
 
 
@@ -232,11 +228,11 @@ def _oriented(fields: tuple[Field, ...], *, transposed: bool) -> tuple[Field, ..
 
 
 def _in_parts(block: Block) -> Iterator[Block]:
-    """Carried tensors have nothing to do with each other, so few of them need be in memory at once."""
+    """Splits the tensors that only pass through into small blocks, so that few are in memory at once."""
     part: list[Module] = []
     held = 0
-    for module in block.modules if block.kind == "carried" else ():
-        if held > _CARRIED_BLOCK_BYTES:
+    for module in block.modules if block.kind == "passthrough" else ():
+        if held > _PASSTHROUGH_BLOCK_BYTES:
             yield block.with_modules(tuple(part))
             part, held = [], 0
         part.append(module)
@@ -267,25 +263,31 @@ def _group(request: Request, name: FormatName | None) -> int:
     return FORMATS[name].with_group(request.recipe.group_size).weights.group or 1
 
 
-def padded_inner(request: Request) -> int:
-    group, inner = _group(request, request.recipe.plain_format), request.architecture.inner
-    return round_up(inner, group * request.recipe.tp) if group > 1 and request.architecture.inner_key else inner
+def padded_intermediate_size(request: Request) -> int:
+    group, intermediate_size = _group(request, request.recipe.plain_format), request.architecture.intermediate_size
+    return (
+        round_up(intermediate_size, group * request.recipe.tp)
+        if group > 1 and request.architecture.intermediate_key
+        else intermediate_size
+    )
 
 
 def misfits(request: Request) -> list[str]:
     """The runtime splits these files as it loads them, and fails there if they do not divide."""
     recipe, hidden = request.recipe, request.architecture.hidden
     body, group = _group(request, recipe.plain_format), _group(request, recipe.lm_head)
-    found = head_misfits(request.architecture, recipe.tp) or width_misfits(request, body, padded_inner(request))
+    found = head_misfits(request.architecture, recipe.tp) or width_misfits(
+        request, body, padded_intermediate_size(request)
+    )
     if not found and hidden % group:
         return [f"the hidden size {hidden} is not a multiple of {group}"]
     return found
 
 
-def common_problems(request: Request) -> list[Problem]:
-    if request.architecture.medusa:
-        cause = "Only rank files can hold Medusa heads."
-        return [Problem(cause, "Use --runtime trtllm-engine, or leave them out with --medusa-heads 0.")]
+def common_problems(request: Request, title: str, formats: Collection[FormatName]) -> list[Problem]:
+    """Why a Hugging Face layout that stores these formats cannot hold the request."""
+    for name in {request.recipe.format, request.recipe.lm_head} - {*formats, "full_prec", None}:
+        return [Problem(f"{title} cannot hold {name}.", "Choose another --target or --format.")]
     if request.recipe.kv_cache == "int8":
         cause = "No runtime reads an INT8 KV cache from a Hugging Face layout."
         return [Problem(cause, "Use --kv-cache fp8, or --target trtllm-ranks.")]

@@ -1,4 +1,4 @@
-"""What a target declares: for every block, which pieces of which modules become which tensors of which file.
+"""A layout says, for every block, which pieces of which modules become which tensors of which file.
 
 One codec writes and reads all targets from these declarations, and the plan takes its sizes from them.
 """
@@ -12,17 +12,16 @@ from math import prod
 from typing import Any, Literal, NamedTuple
 
 from ..architecture import CACHE, Architecture, Block, Key, Layer, Module
+from ..dtypes import DTYPE_BYTES, DTYPE_CODES, DtypeName, ceil_div
 from ..errors import Problem
-from ..formats.catalogue import CACHE_FORMATS
-from ..formats.scheme import BITS, Content, Numbers, Scheme
-from ..recipe import DtypeName, FormatName, Recipe, TargetName
+from ..formats.catalogue import CACHE_FORMATS, FormatName
+from ..formats.spec import BITS, Content, QuantScheme, QuantSpec
+from ..recipe import Recipe, TargetName
 
-DTYPE_CODES: dict[DtypeName, str] = {"float16": "F16", "bfloat16": "BF16", "float32": "F32"}
-DTYPE_BYTES = {"I64": 8, "F64": 8, "F32": 4, "I32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "I8": 1, "U8": 1, "BOOL": 1}
 MODEL_DTYPE = "model"
 
 Form = Literal[
-    "whole",  # a weight or bias in its own shape; scales as [out, groups]
+    "whole",  # a weight or bias in its own shape; scales in the shape that their spec gives
     "vector",
     "row",  # [1, n]
     "scalar",  # []
@@ -30,7 +29,8 @@ Form = Literal[
     "cell",  # [1, 1]
     "fp4_pairs",
     "row_pairs",
-    "words",
+    "words",  # 32-bit words that are packed along each row
+    "column_words",  # or along each column
     "ampere",
     "hopper",
     "plain",
@@ -64,29 +64,36 @@ FP8_CODES, INT8_CODES = Field("weight", "weight", "F8_E4M3"), Field("weight", "w
 
 @dataclass(frozen=True)
 class Dialect:
-    """One format as one target stores it."""
+    """Says how one target stores one format."""
 
     label: str  # what the target's config calls it
-    scheme: Scheme
+    scheme: QuantScheme
     fields: tuple[Field, ...]
-    pre_scale: Field | None = None
+    pre_quant_scale: Field | None = None
     folds_into_norms: bool = False  # a linear that follows a norm has no pre-scale of its own
     # The runtime ignores the pre-scale of linears that it fuses, and demands one, if only of ones, of all others.
-    ignores_fused_pre_scales: bool = False
+    ignores_fused_pre_quant_scales: bool = False
 
-    def applied(self, block: Block, module: Module) -> tuple[Scheme, tuple[Field, ...]]:
-        feed = block.feed(module.key)
-        if self.pre_scale is None or feed is None:
+    def applied(self, block: Block, module: Module) -> tuple[QuantScheme, tuple[Field, ...]]:
+        """The scheme and the stored tensors of one linear, which depend on whether it keeps a pre-quant scale."""
+        input_group = block.input_group(module.key)
+        if self.pre_quant_scale is None or input_group is None:
             return self.scheme, self.fields
-        folds = self.folds_into_norms and feed.producer is not None and block.module(feed.producer).kind == "norm"
-        if not (folds or (self.ignores_fused_pre_scales and feed.has_fused_linears)):
-            return replace(self.scheme, keeps_pre_scale=True), (*self.fields, self.pre_scale)
-        if self.ignores_fused_pre_scales and (module.is_routed or (module.key,) in feed.fused):
-            return self.scheme, (*self.fields, replace(self.pre_scale, holds="ones"))
+        folds = (
+            self.folds_into_norms
+            and input_group.prev_op is not None
+            and block.module(input_group.prev_op).kind == "norm"
+        )
+        if not (folds or (self.ignores_fused_pre_quant_scales and input_group.has_fused_linears)):
+            return replace(self.scheme, stores_pre_quant_scale=True), (*self.fields, self.pre_quant_scale)
+        if self.ignores_fused_pre_quant_scales and (module.is_routed or (module.key,) in input_group.fused):
+            return self.scheme, (*self.fields, replace(self.pre_quant_scale, holds="ones"))
         return self.scheme, self.fields
 
 
 class Piece(NamedTuple):
+    """A rectangle of one module's weight."""
+
     key: Key
     rows: range
     columns: range | None = None
@@ -115,7 +122,7 @@ class Entry:
         each = len(self.pieces) // self.experts
         return [replace(self, pieces=self.pieces[n * each : (n + 1) * each], experts=0) for n in range(self.experts)]
 
-    def shape(self, field: Field, scheme: Scheme | None) -> tuple[int, ...]:
+    def shape(self, field: Field, scheme: QuantScheme | None) -> tuple[int, ...]:
         if field.shape is not None:
             return field.shape
         if experts := self.by_expert(field):
@@ -126,18 +133,18 @@ class Entry:
         if field.holds == "dimensions":
             return (2,)
         if field.form in ("vector", "row"):
-            length = columns if field.holds in ("pre_scale", "ones") else rows
+            length = columns if field.holds in ("pre_quant_scale", "ones") else rows
             return (length,) if field.form == "vector" else (1, length)
         if field.holds == "bias" or not columns:
             return (rows,)
-        if field.holds == "scale":
-            assert scheme
-            return (rows, columns // (scheme.weights.group or columns))
+        if scheme and field.holds in ("scale", "zero_point"):
+            rows, columns = scheme.weights.scale_shape(rows, columns)
         bits = BITS[scheme.weights.element] if scheme else 0
         packed = {
             "fp4_pairs": (rows, columns // 2),
             "row_pairs": (rows // 2, columns),
-            "words": (rows, -(-columns * bits // 32)),
+            "words": (rows, ceil_div(columns * bits, 32)),
+            "column_words": (ceil_div(rows * bits, 32), columns),
             **dict.fromkeys(KERNEL_ORDERS, (columns, rows * bits // 8)),
         }
         shape = packed.get(field.form, (rows, columns))
@@ -157,11 +164,13 @@ class StoredTensor(NamedTuple):
 
 @dataclass(frozen=True)
 class BlockLayout:
+    """How one block is quantized, and which tensors it becomes."""
+
     block: Block  # with the padded sizes
     dtype: DtypeName
-    schemes: Mapping[Key, Scheme]  # of the modules that are quantized
+    schemes: Mapping[Key, QuantScheme]  # of the modules that are quantized
     entries: tuple[Entry, ...]
-    cache: Numbers | None = None
+    cache: QuantSpec | None = None
 
     def stored(self, entry: Entry, field: Field) -> StoredTensor:
         dtype = DTYPE_CODES[self.dtype] if field.dtype == MODEL_DTYPE else field.dtype
@@ -195,6 +204,8 @@ class WeightFile:
 
 @dataclass(frozen=True)
 class Layout:
+    """All the weight files and configs of a checkpoint."""
+
     blocks: tuple[BlockLayout, ...]
     documents: Mapping[str, Mapping[str, Any]]  # the JSON files, by name
     notes: tuple[str, ...] = ()  # what the user should know about these files
@@ -231,16 +242,16 @@ class Request:
         assert self.recipe.dtype
         return self.recipe.dtype
 
-    def cache(self, block: Block) -> Numbers | None:
+    def cache(self, block: Block) -> QuantSpec | None:
         return CACHE_FORMATS[self.recipe.kv_cache] if self.recipe.kv_cache and block.layer is not None else None
 
     def format_of(self, block: Block, module: Module) -> FormatName | None:
-        """None for a module that stays in floats."""
+        """The format of a module, or None if it stays in floats."""
         if module.kind != "linear" or block.path(module) in self.excluded:
             return None
         recipe = self.recipe
         name: FormatName | None = recipe.plain_format
-        if block.kind == "head" or (block.kind == "medusa" and not recipe.quantize_medusa):
+        if block.kind == "head" or (block.kind == "extra_head" and not recipe.quantizes_extra_heads):
             name = recipe.lm_head if module.role == "head" else None
         elif recipe.layer_formats:
             name = recipe.layer_formats.get(choice_name(block, module), name)
@@ -261,6 +272,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Target:
+    """A way to lay a model out in files."""
+
     name: TargetName
     title: str
     options: tuple[str, ...]  # the recipe's keys that only some targets read
@@ -268,6 +281,8 @@ class Target:
     misfits: Callable[[Request], list[str]]  # the sizes that this TP and group size do not divide
     lay_out: Callable[[Request], Layout]
     unread: Callable[[Recipe], dict[str, str]] = lambda recipe: {}  # keys that it ignores for this recipe, and why
+    # Its files are split among the GPUs already. They hold only the language model, in one format for all linears.
+    is_split: bool = False
 
 
 def choice_name(block: Block, module: Module) -> str:
@@ -276,10 +291,10 @@ def choice_name(block: Block, module: Module) -> str:
     return (path.rsplit(".", 2)[0] if module.is_routed else path).lower().replace("-", "_")
 
 
-def with_resized_inner(architecture: Architecture, inner: int) -> Iterator[Block]:
-    """Layers that were alike stay one object, which matters with hundreds of experts in each."""
+def with_intermediate_size(architecture: Architecture, intermediate_size: int) -> Iterator[Block]:
+    """The blocks, padded to that size. Layers that were alike stay one object, which matters with many experts."""
     resized: dict[Layer, Layer] = {}
     for block in architecture.blocks():
         if block.contents not in resized:
-            resized[block.contents] = block.resized("inner", inner).contents
+            resized[block.contents] = block.resized("intermediate", intermediate_size).contents
         yield replace(block, contents=resized[block.contents])

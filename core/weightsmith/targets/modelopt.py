@@ -6,17 +6,16 @@ from importlib.metadata import version
 from typing import Any
 
 from ..errors import Problem
-from ..formats.catalogue import FORMATS
-from ..formats.scheme import BITS, Numbers
-from ..recipe import FormatName
+from ..formats.catalogue import FORMATS, FormatName
+from ..formats.spec import BITS, QuantSpec
 from .hugging_face import (
     UNASSIGNED,
     Attention,
     HuggingFaceLayout,
     Linears,
-    carried_parts,
     common_problems,
     misfits,
+    passthrough_parts,
     sglang_fused,
     stored_parts,
 )
@@ -27,7 +26,7 @@ _SCALE = Field("weight_scale", "scale", "F32")
 _ROW_SCALE = replace(_SCALE, form="vector")
 _GLOBAL_SCALE = Field("weight_scale_2", "global_scale", "F32", "scalar")
 _INPUT_SCALE = Field("input_scale", "input_scale", "F32", "scalar")
-PRE_SCALE = Field("pre_quant_scale", "pre_scale", form="vector")
+PRE_QUANT_SCALE = Field("pre_quant_scale", "pre_quant_scale", form="vector")
 _FP4_FIELDS = (Field("weight", "weight", "U8", "fp4_pairs"), replace(_SCALE, dtype="F8_E4M3"))
 
 STORAGE: dict[FormatName, tuple[str, tuple[Field, ...]]] = {
@@ -47,9 +46,11 @@ def _dialect(name: FormatName, request: Request) -> Dialect:
     label, fields = STORAGE[name]
     dialect = Dialect(label, FORMATS[name].with_group(request.recipe.group_size), fields)
     if name == "int8_sq":
-        return replace(dialect, pre_scale=PRE_SCALE)
+        return replace(dialect, pre_quant_scale=PRE_QUANT_SCALE)
     if name in ("int4_awq", "w4a8_awq") or (name == "int4_wo" and request.recipe.runtime == "trtllm"):
-        return replace(dialect, pre_scale=PRE_SCALE, folds_into_norms=True, ignores_fused_pre_scales=True)
+        return replace(
+            dialect, pre_quant_scale=PRE_QUANT_SCALE, folds_into_norms=True, ignores_fused_pre_quant_scales=True
+        )
     return dialect
 
 
@@ -63,17 +64,17 @@ def _algorithm(dialect: Dialect) -> dict[str, Any]:
     if group := dialect.scheme.weights.group:
         keys["group_size"] = group
     if dialect.scheme.weights.element == "int4":
-        keys |= {"has_zero_point": False, "pre_quant_scale": dialect.pre_scale is not None}
+        keys |= {"has_zero_point": False, "pre_quant_scale": dialect.pre_quant_scale is not None}
     return keys
 
 
-def _float_numbers(numbers: Numbers, *, is_input: bool) -> dict[str, Any]:
-    is_static = numbers.per_tensor or numbers.scale_type == "e4m3"
-    keys: dict[str, Any] = {"dynamic": is_input and not is_static, "num_bits": BITS[numbers.element], "type": "float"}
-    if numbers.group:
-        keys["group_size"] = numbers.group
+def _float_numbers(spec: QuantSpec, *, is_input: bool) -> dict[str, Any]:
+    is_static = spec.per_tensor or spec.scale_type == "e4m3"
+    keys: dict[str, Any] = {"dynamic": is_input and not is_static, "num_bits": BITS[spec.element], "type": "float"}
+    if spec.group:
+        keys["group_size"] = spec.group
     if not is_static:
-        keys["strategy"] = "group" if numbers.group else "token" if is_input else "channel"
+        keys["strategy"] = "group" if spec.group else "token" if is_input else "channel"
     return keys
 
 
@@ -83,7 +84,7 @@ def _sglang_exclusions(request: Request, linears: Linears) -> set[str]:
     It also rewrites `attn.qkv` in every pattern, for the sake of vision towers; a wildcard for the dot escapes that.
     """
     architecture = request.architecture
-    if request.recipe.runtime != "sglang" or not architecture.carried:
+    if request.recipe.runtime != "sglang" or not architecture.passthrough:
         return set()
     start = architecture.layers_path.rpartition(".")[0]
     fused = ("*".join(name.rsplit(".", 1)) for path in linears.plain for name in sglang_fused(path))
@@ -93,12 +94,12 @@ def _sglang_exclusions(request: Request, linears: Linears) -> set[str]:
 
 def _describe(request: Request, linears: Linears) -> tuple[dict[str, Any], dict[str, Any]]:
     """Some runtimes read config.json and others the separate file, so both say the same."""
-    producer = {"name": "modelopt", "version": version("nvidia-modelopt")}
+    prev_op = {"name": "modelopt", "version": version("nvidia-modelopt")}
     tables = request.architecture.embedding_block
     embedding = stored_parts(request, tables, tables.module("embedding")) if tables.modules else {}
     wildcards = [
         *(f"{path}*" for path in linears.plain_experts),
-        *(f"*{part}*" for part in carried_parts(request.architecture)),
+        *(f"*{part}*" for part in passthrough_parts(request.architecture)),
     ]
     excluded = sorted([*linears.plain, *embedding, *wildcards, *_sglang_exclusions(request, linears)])
     dialects = set(linears.quantized.values())
@@ -120,15 +121,15 @@ def _describe(request: Request, linears: Linears) -> tuple[dict[str, Any], dict[
     else:
         nested, excluded = {"quant_algo": None}, []
     flat |= {key: value for key, value in nested.items() if key not in ("has_zero_point", "pre_quant_scale")}
-    flat |= {"ignore": excluded, "producer": producer, "quant_method": "modelopt"}
+    flat |= {"ignore": excluded, "producer": prev_op, "quant_method": "modelopt"}
     if request.recipe.kv_cache:
         flat["kv_cache_scheme"] = {"dynamic": False, "num_bits": 8, "type": "float"}
     nested |= {"kv_cache_quant_algo": "FP8" if request.recipe.kv_cache else None, "exclude_modules": excluded}
-    return flat, {"hf_quant_config.json": {"producer": producer, "quantization": nested}}
+    return flat, {"hf_quant_config.json": {"producer": prev_op, "quantization": nested}}
 
 
 def _problems(request: Request) -> list[Problem]:
-    recipe, found = request.recipe, common_problems(request)
+    recipe, found = request.recipe, common_problems(request, "ModelOpt's layout", STORAGE)
     if recipe.smoothquant_form not in (None, "modelopt", "per_channel"):
         cause = f"ModelOpt's layout has no {recipe.smoothquant_form} SmoothQuant."
         found.append(Problem(cause, "Use --target compressed-tensors or trtllm-ranks."))

@@ -7,10 +7,6 @@ from ..architecture import Architecture, Module, Span
 from .layout import Piece, Request
 
 
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
 def head_misfits(architecture: Architecture, tp: int) -> list[str]:
     heads, kv_heads = architecture.heads, architecture.kv_heads
     if heads % tp:
@@ -25,14 +21,19 @@ def slices(request: Request, module: Module) -> int:
     return request.recipe.tp // request.recipe.ep if module.is_routed else request.recipe.tp
 
 
-def width_misfits(request: Request, multiple: int, inner: int) -> list[str]:
+def width_misfits(request: Request, multiple: int, intermediate_size: int) -> list[str]:
     """Each rank's share of a quantized linear's input has to be whole groups."""
     found: dict[str, None] = {}
     for module, is_quantized in request.layer_linears():
         assert module.columns
-        kind, width = module.columns.kind, inner if module.columns.kind == "inner" else module.columns.size
+        kind, width = (
+            module.columns.kind,
+            intermediate_size if module.columns.kind == "intermediate" else module.columns.size,
+        )
         ranks = 1 if kind == "whole" else slices(request, module)
-        name = {"heads": "attention width", "inner": "intermediate size"}.get(kind, f"input width of {module.path}")
+        name = {"heads": "attention width", "intermediate": "intermediate size"}.get(
+            kind, f"input width of {module.path}"
+        )
         name = "hidden size" if (kind, width) == ("whole", request.architecture.hidden) else name
         if width % ranks:
             found[f"the {name} {width} does not divide among {ranks} GPUs"] = None
@@ -55,11 +56,11 @@ def pieces(modules: list[Module], head_size: int, tp: int, rank: int, *, by_head
     """A rank's part of modules that are stored as one: its share of each span, or of each head, in turn."""
     first = modules[0]
     columns = first.columns and share(first.columns, head_size, tp, rank)
-    if first.groups > 1 and first.role == "mlp_both":  # rows that alternate stay as they are
-        yield Piece(first.key, share(Span("inner", first.shape[0]), head_size, tp, rank), columns)
+    if first.groups > 1 and first.role == "gate_up_proj":  # rows that alternate stay as they are
+        yield Piece(first.key, share(Span("intermediate", first.shape[0]), head_size, tp, rank), columns)
         return
     parts = [(m, index, share(span, head_size, tp, rank)) for m in modules for index, span in enumerate(m.rows)]
-    if first.role in ("mlp_activated", "mlp_both"):  # joined, the linear branch comes first
+    if first.role in ("gate_proj", "gate_up_proj"):  # joined, the linear branch comes first
         parts.reverse()
     if by_head:
         starts = range(0, len(parts[0][2]), head_size)

@@ -9,7 +9,7 @@ import pytest
 from support.checkpoints import plan
 from support.models import tiny_tokenizer
 from weightsmith import HubAccess, Refused
-from weightsmith.conversion.sampling import draw_samples
+from weightsmith.pipeline.sampling import draw_samples
 
 TEMPLATE = """{% if tools %}<tools>{{ tools | tojson }}{% endif %}{% if enable_thinking is false %}<quick>{% endif %}
 {% for m in messages %}<{{ m.role }} {{ m.name }} {{ m.tool_call_id }}>

@@ -7,9 +7,9 @@ import sys
 import pytest
 import torch
 
-from weightsmith.calibration import feedback
+from weightsmith.algorithms import gptq_solver
 from weightsmith.formats.catalogue import FORMATS
-from weightsmith.formats.rounding import steps, weight_scales
+from weightsmith.formats.quantize import steps, weight_scales
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is made for Linux only")
 
@@ -20,19 +20,19 @@ def codes(format, round_few, device="cpu"):
     scales = weight_scales(scheme, weight, weight.abs().amax())
     grid = steps(scheme.weights, scales["scale"], scales.get("global_scale"))
     groups = torch.arange(80, device=device) // (80 // grid.shape[1])
-    carry, values = feedback.carry_of(inputs.T @ inputs), weight.T.contiguous()
-    columns = feedback.Columns(
-        scheme, values, values.clone(), carry, grid.T.contiguous(), groups, scales.get("global_scale")
+    ldl_factor, values = gptq_solver.ldl_factor(inputs.T @ inputs), weight.T.contiguous()
+    columns = gptq_solver.Columns(
+        scheme, values, values.clone(), ldl_factor, grid.T.contiguous(), groups, scales.get("global_scale")
     )
-    feedback._round_stretch(columns, 0, 80, 32, round_few)
+    gptq_solver._round_stretch(columns, 0, 80, 32, round_few)
     return columns.wanted
 
 
 def least_agreement(device):
-    from weightsmith.calibration.feedback_kernel import round_fused
+    from weightsmith.algorithms.gptq_kernel import round_fused
 
     formats = ("int4_awq", "w4a8_awq", "nvfp4", "int8_sq")
-    pairs = ([codes(name, way, device) for way in (round_fused, feedback.round_one_by_one)] for name in formats)
+    pairs = ([codes(name, way, device) for way in (round_fused, gptq_solver.round_one_by_one)] for name in formats)
     return min(float((found == expected).float().mean()) for found, expected in pairs)
 
 
@@ -47,7 +47,7 @@ def test_the_kernel_compiles(capability, spacing, monkeypatch, tmp_path):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from weightsmith.calibration import feedback_kernel as kernel
+    from weightsmith.algorithms import gptq_kernel as kernel
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     constants = {"LARGEST": 7.0, "SMALLEST_NORMAL": 1.0, "SPACING": spacing, "THROUGH_FP8": not spacing}
@@ -60,8 +60,8 @@ def test_the_kernel_compiles(capability, spacing, monkeypatch, tmp_path):
 
 
 def test_a_kernel_that_cannot_run_here_gives_way_to_torch():
-    round_few, why = feedback._kernel.__wrapped__(torch.device("cpu"))
-    assert (round_few, bool(why)) == (feedback.round_one_by_one, True)
+    round_few, why = gptq_solver._kernel.__wrapped__(torch.device("cpu"))
+    assert (round_few, bool(why)) == (gptq_solver.round_one_by_one, True)
 
 
 @pytest.mark.gpu
@@ -70,5 +70,5 @@ def test_the_kernel_rounds_as_torch_does_on_a_gpu():
 
 
 if __name__ == "__main__":
-    assert feedback._kernel(torch.device("cpu"))[1] is None
+    assert gptq_solver._kernel(torch.device("cpu"))[1] is None
     print(least_agreement("cpu"))

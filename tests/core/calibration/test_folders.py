@@ -7,8 +7,8 @@ import pytest
 
 from support.checkpoints import plan
 from weightsmith import Calibration, HubAccess, Refused
-from weightsmith.calibration.data import find_data
-from weightsmith.calibration.samples import documents_of
+from weightsmith.data.origin import find_data
+from weightsmith.data.samples import documents_of
 
 PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 

@@ -10,11 +10,11 @@ import pytest
 from support.checkpoints import convert, plan, recipe_for
 from support.models import tiny_tokenizer
 from weightsmith import Calibration, HubAccess, Refused
-from weightsmith.calibration import samples
-from weightsmith.calibration.data import find_data
-from weightsmith.calibration.documents import Text, builtin_documents
-from weightsmith.calibration.samples import Packer
-from weightsmith.conversion.sampling import verification_samples
+from weightsmith.data import samples
+from weightsmith.data.documents import Text, builtin_documents
+from weightsmith.data.origin import find_data
+from weightsmith.data.samples import Packer
+from weightsmith.pipeline.sampling import verification_samples
 from weightsmith.sources.opening import open_model
 
 ENGLISH = [f"Row {n}: " + "the tide comes in twice a day, and the boats go out with it. " * 12 for n in range(400)]

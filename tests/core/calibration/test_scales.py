@@ -10,7 +10,7 @@ from support.checkpoints import convert, plan, weight_bytes
 from support.companions import SCALES, save_scales
 from support.families import VOCABULARY, build_case
 from support.models import random_tokens, save_tokens
-from weightsmith.running.runner import Runner
+from weightsmith.models.runner import Runner
 
 
 def test_given_scales_stand_in_for_calibration(llama, tmp_path, out, monkeypatch):

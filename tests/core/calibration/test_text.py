@@ -17,9 +17,9 @@ from tokenizers.processors import TemplateProcessing
 from support.checkpoints import convert, recipe_for
 from support.models import random_tokens, save_tiny, save_tokens, tiny_tokenizer
 from weightsmith import Calibration, HubAccess, Refused, load_recipe
-from weightsmith.calibration.data import find_data
-from weightsmith.calibration.documents import Text, Tokens, builtin_documents
-from weightsmith.calibration.samples import Packer, documents_of
+from weightsmith.data.documents import Text, Tokens, builtin_documents
+from weightsmith.data.origin import find_data
+from weightsmith.data.samples import Packer, documents_of
 from weightsmith.sources.opening import open_model
 
 TEXTS = ['Tea, "milk"; and café.', "Two lines\nof verse", "1984"]
@@ -104,9 +104,9 @@ def test_a_long_json_array_is_read_a_few_rows_at_a_time(indent, tmp_path):
     tracemalloc.start()
     read = documents_of(find_data(Calibration(data=str(path))), HubAccess())
     assert all(document.text == text for document, text in zip(read, texts, strict=True))
-    peak = tracemalloc.get_traced_memory()[1]
+    amax = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < path.stat().st_size / 2
+    assert amax < path.stat().st_size / 2
     with pytest.raises(Refused, match="never ends"):
         documents(path, path.read_text()[:-1])
 

@@ -11,8 +11,8 @@ import weightsmith
 from support.checkpoints import plan
 from support.containers import sentencepiece_model
 from support.models import save_config, tiny_tokenizer
-from weightsmith.calibration.documents import builtin_documents
-from weightsmith.calibration.tokenizer import Tokenizer, load_tokenizer
+from weightsmith.data.documents import builtin_documents
+from weightsmith.data.tokenizer import Tokenizer, load_tokenizer
 
 CODE = """
 from pathlib import Path
@@ -99,7 +99,7 @@ def test_decoding_neither_warns_nor_tidies_spaces_whatever_the_config_says(own_l
 @pytest.mark.parametrize("kind", ["byte-level", "sentencepiece"])
 @pytest.mark.parametrize("space", [" ", ""])
 def test_a_long_text_gives_the_same_tokens_in_pieces_as_whole(kind, space, monkeypatch):
-    monkeypatch.setattr("weightsmith.calibration.tokenizer._PIECE_LETTERS", 1000)
+    monkeypatch.setattr("weightsmith.data.tokenizer._PIECE_LETTERS", 1000)
     pieces = sentencepiece.SentencePieceProcessor(model_proto=sentencepiece_model())
     encode = pieces.encode if kind == "sentencepiece" else tiny_tokenizer().encode
     text = "\n".join(document.text for document in builtin_documents("verification")).replace(" ", space)

@@ -12,8 +12,8 @@ from support.checkpoints import QUICK, convert, plan
 from support.pretend_gpu import GPU, pretend_gpu
 from support.simulated import GIB, install_gpus
 from weightsmith import Refused, hardware
-from weightsmith.conversion.device import choose_device, require_memory, working_on
-from weightsmith.running.runner import LoadedBlock
+from weightsmith.models.runner import LoadedBlock
+from weightsmith.pipeline.device import choose_device, require_memory, working_on
 
 PRODUCTS = torch.backends.cuda.matmul
 
@@ -28,7 +28,7 @@ def test_the_freest_card_is_matched_by_uuid_and_not_by_position(driver, monkeypa
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda i: SimpleNamespace(uuid=["card0", "card2"][i]))
-    monkeypatch.setattr("weightsmith.conversion.device._why_unusable", lambda device: None)
+    monkeypatch.setattr("weightsmith.pipeline.device._why_unusable", lambda device: None)
     assert choose_device(None, print) == torch.device("cuda:1")
     with pytest.raises(Refused, match="torch sees 2"):
         choose_device("cuda:2", print)

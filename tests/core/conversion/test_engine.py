@@ -10,9 +10,10 @@ import weightsmith
 from support.checkpoints import QUICK, convert, distance, our_logits, plan, transformers_logits, weight_bytes
 from support.models import edit_config, random_tokens
 from weightsmith import Failed
-from weightsmith.conversion import checkpoint, continuation
+from weightsmith.conversion import writer
+from weightsmith.evaluation import continuation
 from weightsmith.formats.catalogue import FORMATS
-from weightsmith.running import runner
+from weightsmith.models import runner
 from weightsmith.sources.tensors import SourceWeights
 from weightsmith.targets import TARGETS
 
@@ -65,14 +66,14 @@ def test_a_saved_recipe_gives_the_same_bytes(format, llama, tmp_path, out):
 
 
 def test_a_broken_result_fails_the_job_and_is_kept_aside(llama, tmp_path, out, monkeypatch):
-    write = checkpoint.CheckpointWriter.write
+    write = writer.CheckpointWriter.write
 
     def write_wrongly(writer, block, tensors):
         if "final_norm" in tensors:
             tensors["final_norm"]["weight"] *= -20
         write(writer, block, tensors)
 
-    monkeypatch.setattr(checkpoint.CheckpointWriter, "write", write_wrongly)
+    monkeypatch.setattr(writer.CheckpointWriter, "write", write_wrongly)
     with pytest.raises(Failed, match=r"broken.*out\.broken"):
         convert(llama, out, format="full_prec", verify=True)
     assert [path.name for path in tmp_path.iterdir()] == ["out.broken"]

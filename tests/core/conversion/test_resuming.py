@@ -9,11 +9,11 @@ from support.checkpoints import QUICK, convert, plan, read_json, weight_bytes
 from support.interrupting import first_step, interrupted
 from support.models import save_tiny
 from weightsmith import Batch, Failed, Notice, Refused
-from weightsmith.conversion import checkpoint, engine, staging
+from weightsmith.conversion import staging, writer
 from weightsmith.conversion.identity import Identity
+from weightsmith.models.linear import Linear
 from weightsmith.planning import capacity
-from weightsmith.planning.workload import Workload
-from weightsmith.running.linear import Linear
+from weightsmith.planning.estimates.workload import Workload
 
 AWQ = {"format": "int4_awq", "calibration": QUICK}
 
@@ -77,7 +77,9 @@ def test_a_source_that_changes_while_it_is_read_fails_the_job(deep, out):
 def test_running_out_of_memory_after_the_last_layer_repeats_no_calibration(deep, out, monkeypatch):
     """TRT#1964."""
     with monkeypatch.context() as patch, pytest.raises(Failed, match="ran out of memory"):
-        patch.setattr(engine, "write_side_files", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+        patch.setattr(
+            "weightsmith.conversion.convert.write_side_files", lambda *_: torch.empty(2**60, dtype=torch.uint8)
+        )
         convert(deep, out, **AWQ)
     events = []
     convert(deep, out, on_event=events.append, **AWQ)
@@ -121,7 +123,7 @@ def test_an_earlier_output_survives_until_its_replacement_is_complete(llama, out
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoint, "write_at", full_disk)
+        patch.setattr(writer, "write_at", full_disk)
         with pytest.raises(Failed, match="disk is full"):
             convert(llama, out, format="int8_wo", overwrite=True)
     assert weight_bytes(out) == before

@@ -10,7 +10,7 @@ from support.families import build_case
 from support.models import edit_config, random_tokens, save_procedural, save_tiny, save_tokens
 from support.quantized import CALIBRATED, small_model
 from weightsmith import Failed
-from weightsmith.running.runner import Runner
+from weightsmith.models.runner import Runner
 
 MODELOPT, COMPRESSED = {"target": "modelopt"}, {"target": "compressed-tensors"}
 FAST = {"calibration": CALIBRATED, "method": "modelopt"}

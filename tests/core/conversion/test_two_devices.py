@@ -10,8 +10,8 @@ from support.families import LLAMA, VOCABULARY, build_case, save_whole
 from support.models import random_tokens, save_tiny, save_tokens, tiny_tokenizer
 from support.pretend_gpu import GPU, PretendGpu, pretend_gpu
 from weightsmith import Refused
-from weightsmith.calibration import feedback
-from weightsmith.conversion import sampling
+from weightsmith.algorithms import gptq_solver
+from weightsmith.pipeline import sampling
 
 RANKS = {"target": "trtllm-ranks"}
 
@@ -56,7 +56,7 @@ def test_no_operation_mixes_devices_and_the_bytes_are_the_cpus(name, settings, t
     convert(case.folder, "cpu", **settings)
 
     monkeypatch.setattr(sampling, "verification_samples", lambda *_: sampling.Samples(case.tokens.tolist()))
-    monkeypatch.setitem(feedback._COLUMNS_AT_A_TIME, "cuda", feedback._COLUMNS_AT_A_TIME["cpu"])
+    monkeypatch.setitem(gptq_solver._COLUMNS_AT_A_TIME, "cuda", gptq_solver._COLUMNS_AT_A_TIME["cpu"])
     with pretend_gpu() as device:
         report = convert(case.folder, "gpu", verify=True, **settings)
     assert (report.device, device.operations > 100, report.quality.kl < 0.5) == ("cuda:0", True, True)

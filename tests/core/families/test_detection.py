@@ -6,7 +6,7 @@ import weightsmith
 from support.checkpoints import plan
 from support.families import EXPERTS, LLAMA, model_class
 from support.models import save_config
-from weightsmith.families import FAMILIES
+from weightsmith.models.declared import FAMILIES
 
 NATIVE = [f.model_types[0] for f in FAMILIES if "transformers" in f.runtimes and f.name not in ("nemotron", "gemma3")]
 CHATGLM = {"model_type": "chatglm", "architectures": ["ChatGLMModel"]}
@@ -33,7 +33,7 @@ def test_the_defaults_are_those_of_transformers_config_class(config, folder):
     with torch.device("meta"):
         assert model.architecture.parameters == model_class(theirs)._from_config(theirs).num_parameters()
     text, terms = theirs.get_text_config(), model.architecture.ranks.config
-    assert not model.family.is_general
+    assert not model.family.is_traced
     assert model.architecture.positions == getattr(text, "max_position_embeddings", 2048)
     names = ("rms_norm_eps", "layer_norm_epsilon", "layer_norm_eps", "norm_epsilon", "norm_eps")
     assert terms["norm_epsilon"] == next(getattr(text, name) for name in names if hasattr(text, name))

@@ -9,9 +9,9 @@ from support.checkpoints import convert, distance, our_logits, plan, read_json
 from support.families import IN_TRANSFORMERS, NAMES, VOCABULARY, build_case, load_whole, whole_logits
 from support.models import random_tokens, save_tokens
 from support.tensors import edited
-from weightsmith.calibration.quantizer import BlockQuantizer
-from weightsmith.conversion.checkpoint import CheckpointWriter
-from weightsmith.families import FAMILIES
+from weightsmith.algorithms.rtn import RoundToNearest
+from weightsmith.conversion.writer import CheckpointWriter
+from weightsmith.models.declared import FAMILIES
 from weightsmith.targets import TARGETS
 
 
@@ -75,7 +75,7 @@ def test_smoothing_alone_leaves_the_logits_unchanged(name, cases, calibration, t
                 smoothed[model.source_name(stored)] = value.t().contiguous() if module.transposed else value
 
     with monkeypatch.context() as patch:
-        patch.setattr(BlockQuantizer, "_round", lambda *arguments: None)
+        patch.setattr(RoundToNearest, "_quantize_group", lambda *arguments: [])
         patch.setattr(CheckpointWriter, "write", keep_floats)
         convert(
             case.folder, tmp_path / "unused", format="int8_sq", calibration=calibration | {"samples": 2}, **settings

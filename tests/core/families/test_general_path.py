@@ -65,7 +65,7 @@ def test_it_converts_calibrates_and_gives_transformers_logits(model_type, tmp_pa
 def test_only_a_norm_that_can_absorb_smoothing_gets_it(model_type, settings, producers, tmp_path):
     folder = save_config(tmp_path / "m", settings | {"model_type": model_type})
     layer = plan(folder).model.architecture.stack[0]
-    assert {feed.producer for feed in layer.feeds} - {None} == producers
+    assert {input_group.prev_op for input_group in layer.input_groups} - {None} == producers
     assert {layer.by_key[key].offset for key in producers} <= {model_type == "vaultgemma"}
 
 

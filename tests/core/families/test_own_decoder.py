@@ -10,7 +10,7 @@ from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 
 from support.checkpoints import convert, distance, our_logits
 from support.families import TOKENS, build_case
-from weightsmith.running.own_decoder import _alibi_slopes
+from weightsmith.models.declared.own_decoder import _alibi_slopes
 
 
 class Weights(dict):

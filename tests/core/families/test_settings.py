@@ -12,7 +12,7 @@ from support.checkpoints import convert, distance, our_logits, plan
 from support.families import IN_TRANSFORMERS, LLAMA, TOKENS, load_whole, model_class, save_whole, whole_logits
 from support.models import save_config
 from weightsmith import Refused
-from weightsmith.families.rope import in_both_spellings
+from weightsmith.models.declared.rope import in_both_spellings
 
 RANKS = {"target": "trtllm-ranks", "format": "full_prec"}
 # One case of each class. Those with vision parts hand their text_config to one of these.

@@ -8,8 +8,8 @@ from support.checkpoints import REFERENCE, digest, read_json
 from support.models import procedural
 from weightsmith.formats import packing
 from weightsmith.formats.catalogue import FORMATS
-from weightsmith.formats.rounding import dequantize, nearest, round_activations, round_weight
-from weightsmith.formats.scheme import BITS, Numbers, Scheme
+from weightsmith.formats.quantize import dequantize, fake_quantize, nearest, quantize_rtn
+from weightsmith.formats.spec import BITS, QuantScheme, QuantSpec
 
 
 def test_fp8_rounding_is_torchs_cast_for_every_float16():
@@ -28,7 +28,7 @@ def test_fp4_rounds_ties_to_even_codes_and_saturates():
 )
 def test_weight_only_packing_is_tensorrt_llms(vector):
     weight = torch.from_numpy(procedural(vector["name"], vector["shape"])).half()
-    rounded = round_weight(Scheme(Numbers(vector["kind"], scale_type="float16", like_trtllm=True)), weight)
+    rounded = quantize_rtn(QuantScheme(QuantSpec(vector["kind"], scale_type="float16", like_trtllm=True)), weight)
     assert digest(rounded["scale"].half()) == vector["scale"]
     for order, expected in vector["layouts"].items():
         packed = packing.pack_for_kernel(rounded["weight"], BITS[vector["kind"]], order)
@@ -56,11 +56,11 @@ def test_unpacking_undoes_nibble_packing(height, width, seed):
 @pytest.mark.parametrize("format", [format for format in FORMATS.values() if format.scheme], ids=lambda f: f.name)
 def test_zero_weights_stay_zero_with_usable_scales(format):
     scheme = format.with_group(32)
-    rounded = round_weight(scheme, torch.zeros(4, 64))
+    rounded = quantize_rtn(scheme, torch.zeros(4, 64))
     assert (rounded["scale"] > 0).all()
     assert (dequantize(scheme, rounded) == 0).all()
 
 
 def test_an_nvfp4_block_far_beyond_the_calibrated_range_saturates():
-    rounded = round_activations(FORMATS["nvfp4"].scheme.inputs, torch.full((1, 16), 1e6), torch.tensor(1 / (6 * 448)))
+    rounded = fake_quantize(FORMATS["nvfp4"].scheme.inputs, torch.full((1, 16), 1e6), torch.tensor(1 / (6 * 448)))
     torch.testing.assert_close(rounded, torch.ones(1, 16))

@@ -70,7 +70,7 @@ def test_huge_weights_convert(format, huge, out):
 
 
 def test_what_modelopts_smoothquant_cannot_take_points_to_the_other_method(huge, out):
-    with pytest.raises(Failed, match="--method gram"):
+    with pytest.raises(Failed, match="--method gptq"):
         convert_to_finite_files(huge, out, format="int8_sq", method="modelopt", target="modelopt")
 
 

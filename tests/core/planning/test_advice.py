@@ -13,10 +13,10 @@ from support.simulated import GIB, install_gpus
 from weightsmith import HubAccess, Recipe, Refused, hardware, plan
 from weightsmith.formats.catalogue import FORMATS
 from weightsmith.planning.advice import Adviser, tradeoffs
-from weightsmith.planning.footprint import cache_bytes, estimate_footprint
-from weightsmith.planning.machine import check_machine, served_here
-from weightsmith.planning.runtimes import RUNTIMES
-from weightsmith.planning.serving import serving_command
+from weightsmith.planning.estimates.machine import check_machine, served_here
+from weightsmith.planning.estimates.serving_memory import cache_bytes, estimate_footprint
+from weightsmith.planning.runtimes.serving import serving_command
+from weightsmith.planning.runtimes.support import RUNTIMES
 from weightsmith.sources.opening import open_model
 
 

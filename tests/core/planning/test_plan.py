@@ -7,9 +7,9 @@ import pytest
 
 from support.checkpoints import plan
 from support.models import edit_config, save_config
+from weightsmith.formats.catalogue import FormatName
 from weightsmith.hardware import capability_of
-from weightsmith.planning.runtimes import GENERATIONS, RUNTIMES
-from weightsmith.recipe import FormatName
+from weightsmith.planning.runtimes.support import GENERATIONS, RUNTIMES
 
 NINE_HEADS = {
     "model_type": "llama",
@@ -124,7 +124,7 @@ def test_the_runtime_picks_the_target(family, settings, route, request):
     [
         ({"format": "mxfp8", "calibration": {"samples": 4}}, "mxfp8 needs no calibration"),
         ({"group_size": 64}, "--group-size has no effect on fp8"),
-        ({"method": "gram"}, "--method has no effect on fp8"),
+        ({"method": "gptq"}, "--method has no effect on fp8"),
         ({"parallel_embedding": True}, "--parallel-embedding has no effect on the compressed-tensors target"),
         ({"embedding_sharding_dim": 1, **RANKS}, "without --parallel-embedding"),
         ({"format": "int4_wo", "group_size": 64, **RANKS}, "one scale for each row"),

@@ -9,8 +9,8 @@ import weightsmith
 from support import families
 from support.models import tiny_tokenizer
 from weightsmith import Recipe
-from weightsmith.planning.limits import limits
-from weightsmith.planning.runtimes import RUNTIMES
+from weightsmith.planning.runtimes.limits import limits
+from weightsmith.planning.runtimes.support import RUNTIMES
 
 SIZES = {"num_hidden_layers": 2, "hidden_size": 512, "intermediate_size": 1024, "vocab_size": 512}
 SIZES |= {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 64, "max_position_embeddings": 131072}

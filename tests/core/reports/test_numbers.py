@@ -24,7 +24,7 @@ def tokens(tmp_path):
     return save_tokens(tmp_path / "tokens.jsonl", random_tokens(8, 32, VOCABULARY))
 
 
-@pytest.mark.parametrize("method", ["gram", "modelopt"])
+@pytest.mark.parametrize("method", ["gptq", "modelopt"])
 def test_nvfp4_block_scales_stay_numbers_beside_an_extreme_block(method, own_llama, out):
     """MO#1633"""
     with edited(own_llama) as tensors:

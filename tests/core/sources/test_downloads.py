@@ -10,9 +10,9 @@ from huggingface_hub.utils import XetFileData
 from huggingface_hub.utils._xet_progress_reporting import XetDownloadProgressReporter
 
 from weightsmith.events import ignore
-from weightsmith.sources.access import HubAccess
-from weightsmith.sources.downloads import Downloads
-from weightsmith.sources.hub import HubRepository
+from weightsmith.sources.hub.access import HubAccess
+from weightsmith.sources.hub.downloads import Downloads
+from weightsmith.sources.hub.repository import HubRepository
 from weightsmith.sources.source import StoredFile
 
 SHARD, CONTENT = "model.safetensors", b"0123456789" * 100

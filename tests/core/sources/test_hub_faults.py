@@ -14,7 +14,7 @@ import weightsmith
 from support.checkpoints import convert, recipe_for, weight_bytes
 from support.hub import COMMIT, Fault
 from weightsmith import Failed, HubAccess, Refused, load_recipe
-from weightsmith.sources import access
+from weightsmith.sources.hub import access
 
 NAME = "owner/tiny"
 WEIGHTS = r"GET .*model\.safetensors"

@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM
 
 from support.checkpoints import convert, plan, weight_bytes
 from weightsmith import Refused
-from weightsmith.sources import unpickling
-from weightsmith.sources.pickles import PickleIndex
+from weightsmith.sources.pickle import unpickling
+from weightsmith.sources.pickle.index import PickleIndex
 
 
 class Trap:

@@ -70,9 +70,9 @@ def test_a_layer_at_a_time_gives_what_modelopt_exports(format, model, tmp_path):
         for norm, linear in (("ln_1", "attn.c_attn"), ("ln_2", "mlp.c_fc")):
             for layer in ("transformer.h.0", "transformer.h.1"):
                 name = f"{layer}.{linear}.pre_quant_scale"
-                pre_scale, theirs[name] = theirs[name], torch.ones_like(theirs[name])
+                pre_quant_scale, theirs[name] = theirs[name], torch.ones_like(theirs[name])
                 for parameter in ("weight", "bias"):
-                    theirs[f"{layer}.{norm}.{parameter}"] = theirs[f"{layer}.{norm}.{parameter}"] * pre_scale
+                    theirs[f"{layer}.{norm}.{parameter}"] = theirs[f"{layer}.{norm}.{parameter}"] * pre_quant_scale
     assert ours.keys() == theirs.keys()
     for name, expected in theirs.items():
         if expected.element_size() == 1:  # a weight exactly between two codes may round either way

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from support.checkpoints import QUICK, convert, distance, our_logits, plan, read_json, transformers_logits
 from support.families import LLAMA, build_case, save_whole
 from support.models import random_tokens, save_tokens
-from weightsmith.formats.rounding import dequantize
+from weightsmith.formats.quantize import dequantize
 from weightsmith.targets.hugging_face import WEIGHTS_KEY
 
 LAYER = "model.layers.1"
@@ -36,7 +36,7 @@ def settings_of(model, **settings):
 
 def mixed(model, **settings):
     """The settings of a mix with the first layer in its lowest format, and the second's attention in the next."""
-    mix = plan(model, format="auto", max_size="1GB", **settings).mix
+    mix = plan(model, format="auto", max_size="1GB", **settings).task.mix
     names = (name for group in mix.groups for name in group.names)
     chosen = {name: mix.ladder[name.startswith(LAYER) and ".mlp." not in name] for name in names}
     return settings_of(model, format="auto", layer_formats=chosen, **settings)

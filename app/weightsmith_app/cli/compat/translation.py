@@ -6,8 +6,8 @@ from typing import Any
 
 import weightsmith
 from weightsmith import Calibration, HubAccess, Notice, Recipe, Refused, hardware
-from weightsmith.calibration.data import find_data
-from weightsmith.calibration.dataset_rows import pinned
+from weightsmith.data.dataset_rows import pinned
+from weightsmith.data.origin import find_data
 from weightsmith.files import absolute
 from weightsmith.planning.choices import formats_in, needs_calibration
 from weightsmith.wording import listed

@@ -2,16 +2,16 @@
 
 from ...errors import Refused
 from ..contents import read_config, tokenizer_files
-from ..pickles import ENDINGS
+from ..pickle.index import ENDINGS
 from ..repository import Folder, Repository, read_document
 from ..source import Source
 from .archive import open_archive
 from .arrays import pickled_arrays, read_index
-from .gemma_keras import WEIGHTS, open_keras
-from .gemma_orbax import is_orbax, open_orbax
-from .gemma_torch import EMBEDDING_NAME, open_gemma_torch
-from .nemo import CONFIG_FILE, is_nemo, open_nemo
-from .nemo_tensors import is_megatron
+from .gemma.keras import WEIGHTS, open_keras
+from .gemma.orbax import is_orbax, open_orbax
+from .gemma.pytorch import EMBEDDING_NAME, open_gemma_torch
+from .nemo.checkpoint import CONFIG_FILE, is_nemo, open_nemo
+from .nemo.tensors import is_megatron
 from .place import Place
 from .vocabularies import from_sentencepiece
 

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, cast
 
 from ...errors import Refused
-from ..pickles import parsing
+from ..pickle.index import parsing
 from ..repository import Repository
 from ..streams import window
 from .inflating import Inflated

@@ -7,9 +7,9 @@ from itertools import accumulate
 from math import prod
 from typing import IO, TYPE_CHECKING
 
+from ...dtypes import DTYPE_BYTES
 from ...errors import Refused
-from ...targets.layout import DTYPE_BYTES
-from ..pickles import PickledTensor, PickleIndex
+from ..pickle.index import PickledTensor, PickleIndex
 from .place import Place
 
 if TYPE_CHECKING:
@@ -106,7 +106,7 @@ def joined(arrays: Sequence[Array], axis: int = 0) -> Array:
 
 def in_file(place: Place, file: str, name: str, dtype: str, shape: Shape, locate: Locate) -> Array:
     def fetch(box: Box) -> "Tensor":
-        from ..raw_tensors import read_strided
+        from ..pickle.tensors import read_strided
 
         with place.stream(file) as stream:
             start, strides = locate(stream)

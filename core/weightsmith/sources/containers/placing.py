@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...architecture import Key, Module
 from ...errors import Failed, Refused, first_line
-from ...families import detect
-from ...families.family import Config
 from ...files import GET_IT_AGAIN
+from ...models.declared import detect
+from ...models.family import Config
 from ..repository import Repository, TensorHeader
 from ..source import Source
 from .arrays import Array, joined

@@ -11,7 +11,7 @@ import yaml
 
 from ... import limits
 from ...errors import Refused, first_line
-from ...families.family import Config
+from ...models.family import Config
 from .place import Place
 
 LARGEST_SETTINGS, MOST_VALUES = 2**21, 500_000  # an alias counts as all that it repeats

@@ -15,7 +15,7 @@ from ...errors import Refused
 from ...files import json_bytes
 from ...wording import size
 from ..contents import tokenizer_files
-from ..pickles import parsing
+from ..pickle.index import parsing
 from ..repository import TensorHeader
 from .place import Place
 

@@ -2,15 +2,14 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 from ... import limits
 from ...errors import Refused
-from ...families import detect
-from ...families.config_checks import refuse_oversized
-from ...families.family import Config
-from ...families.other_kinds import refuse_other_kinds
+from ...models.config_checks import refuse_oversized
+from ...models.declared import detect
+from ...models.family import Config
+from ...models.other_kinds import refuse_other_kinds
 from ...recipe import VariantName
 from ..contents import read_config, read_source, use_the_original
 from ..model import Model
@@ -19,7 +18,7 @@ from ..source import ReadTensor, Source
 from .earlier import Earlier
 from .marks import Marks, Unreadable, without_marks
 from .named_tensors import NamedTensors, holds_codes
-from .rank_files import FIRST_FILE, RankFiles, recipe_of
+from .trtllm_ranks import FIRST_FILE, RankFiles, recipe_of
 
 Checkpoint = NamedTensors | RankFiles
 _LOSS_REMAINS = (
@@ -129,6 +128,6 @@ def _rank_files(
 
 
 def _open_floats(checkpoint: Checkpoint) -> ReadTensor:
-    """Imported by name, since planning comes through here and has to stay free of torch."""
-    read: ReadTensor = import_module(f"{__name__}.reading").open_reader(checkpoint).floats
-    return read
+    from .reading import open_reader  # it needs torch, which a plan does without
+
+    return open_reader(checkpoint).floats

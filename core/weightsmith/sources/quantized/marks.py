@@ -3,13 +3,13 @@
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from ...families.family import Config
 from ...formats.catalogue import FORMATS
-from ...formats.scheme import BITS, Numbers, Scheme
+from ...formats.spec import BITS, PER_ROW, PER_TENSOR, QuantScheme, QuantSpec
+from ...models.family import Config
 from ...targets.compressed_tensors import as_served
 from ...targets.hugging_face import WEIGHTS_KEY
 from ...targets.modelopt import STORAGE
@@ -21,8 +21,8 @@ _FP8_METHODS = ("fp8", "fbgemm_fp8")
 _BY_LABEL = {label: FORMATS[name].with_group(None) for name, (label, _) in STORAGE.items()}
 _MODELOPT_SCHEMES = _BY_LABEL | {
     "NVFP4_AWQ": _BY_LABEL["NVFP4"],
-    "W4A16_NVFP4": Scheme(_BY_LABEL["NVFP4"].weights),
-    "FP8_PB_WO": Scheme(Numbers("fp8")),
+    "W4A16_NVFP4": QuantScheme(_BY_LABEL["NVFP4"].weights),
+    "FP8_PB_WO": QuantScheme(QuantSpec("fp8")),
 }
 _AT_RUN_TIME = ("input", "output", "k_cache", "q_attn")
 
@@ -35,8 +35,7 @@ class Unreadable(Exception):
 class Declared:
     """One linear, as far as the config tells. The tensors' shapes tell the rest."""
 
-    scheme: Scheme
-    tile: tuple[int, int] | None = None  # the rows and columns that one scale covers
+    scheme: QuantScheme
     oddity: str | None = None  # what keeps its inputs from being rounded here as a runtime rounds them
 
 
@@ -72,23 +71,23 @@ class Marks:
             return self._by_modelopt(path)
         if self.method == "compressed-tensors":
             return self._by_compressed_tensors(path)
-        tile, inputs = _tile(self.settings.items("weight_block_size")), None
+        block, inputs = _block(self.settings.items("weight_block_size")) or PER_ROW, None
         if has_input_scale or self.method:
-            inputs = Numbers("fp8", group=tile[1] if tile and not has_input_scale else None, per_tensor=has_input_scale)
-        return Declared(Scheme(Numbers("fp8"), inputs), tile)
+            inputs = QuantSpec("fp8", PER_TENSOR if has_input_scale else (1, block[1]))
+        return Declared(QuantScheme(QuantSpec("fp8", block), inputs))
 
     @cached_property
     def cache(self) -> Declared | None:
         scheme = Config(self.settings.section("kv_cache_scheme") if self.method != "modelopt" else {})
         if scheme.values:
-            numbers = _numbers(scheme)
-            is_plain = numbers.per_tensor and scheme.flag("symmetric", True) and not scheme.values.get("dynamic")
-            return Declared(Scheme(numbers), oddity=None if is_plain else "a KV cache without one fixed scale")
+            spec = _spec(scheme)
+            is_plain = spec.per_tensor and scheme.flag("symmetric", True) and not scheme.values.get("dynamic")
+            return Declared(QuantScheme(spec), oddity=None if is_plain else "a KV cache without one fixed scale")
         stated = self.settings.values.get("kv_cache_scheme")
         if not (label := self.settings.text("kv_cache_quant_algo", "FP8" if stated else "")):
             return None
-        numbers = Numbers("int8" if label == "INT8" else "fp8", per_tensor=True)
-        return Declared(Scheme(numbers), oddity=None if label in ("FP8", "INT8") else f"a KV cache in {label}")
+        spec = QuantSpec("int8" if label == "INT8" else "fp8", PER_TENSOR)
+        return Declared(QuantScheme(spec), oddity=None if label in ("FP8", "INT8") else f"a KV cache in {label}")
 
     @cached_property
     def _layers(self) -> Config:
@@ -99,8 +98,10 @@ class Marks:
         settings = own if own.values else self.settings
         if (label := settings.text("quant_algo", "no format")) not in _MODELOPT_SCHEMES:
             raise Unreadable(f"{path} in {label}")
-        side = settings.count("group_size", 128) if label == "FP8_PB_WO" else None
-        return Declared(_MODELOPT_SCHEMES[label], (side, side) if side else None)
+        if label != "FP8_PB_WO":
+            return Declared(_MODELOPT_SCHEMES[label])
+        side = settings.count("group_size", 128)
+        return Declared(QuantScheme(QuantSpec("fp8", (side, side))))
 
     def _by_compressed_tensors(self, path: str) -> Declared:
         groups = _sections(self.settings, "config_groups")
@@ -115,9 +116,10 @@ class Marks:
             "activations with a scale that follows each batch": inputs.values.get("dynamic")
             and inputs.text("strategy", "") == "tensor",
         }
+        stored, rounded = _spec(weights), _spec(inputs) if inputs.values else None
+        stored = replace(stored, block=_block(weights.items("block_structure")) or stored.block)
         return Declared(
-            as_served(Scheme(_numbers(weights), _numbers(inputs) if inputs.values else None)),
-            _tile(weights.items("block_structure")),
+            as_served(QuantScheme(stored, rounded)),
             next((what for what, holds in oddities.items() if holds), None),
         )
 
@@ -132,7 +134,7 @@ def _sections(settings: Config, key: str) -> list[Config]:
     return [Config(value) for value in settings.section(key).values() if isinstance(value, dict)]
 
 
-def _tile(sizes: list[Any]) -> tuple[int, int] | None:
+def _block(sizes: list[Any]) -> tuple[int, int] | None:
     if sizes and not (len(sizes) == 2 and all(type(size) is int and size > 0 for size in sizes)):
         raise Unreadable(f"blocks of {sizes}")
     return (sizes[0], sizes[1]) if sizes else None
@@ -146,14 +148,16 @@ def _closeness(target: str, path: str) -> int:
     return 3 if target == path else int(target == ("Embedding" if "embed" in path else "Linear"))
 
 
-def _numbers(arguments: Config) -> Numbers:
+def _spec(arguments: Config) -> QuantSpec:
     kind, bits = arguments.text("type", "int"), arguments.count("num_bits", 8)
     if (name := f"{'fp' if kind == 'float' else kind}{bits}") not in BITS:
         raise Unreadable(f"{bits}-bit {kind} numbers")
     strategy, element = arguments.text("strategy", "tensor"), name
     if "group" not in strategy:
-        return Numbers(element, per_tensor=strategy == "tensor")
+        return QuantSpec(element, PER_TENSOR if strategy == "tensor" else PER_ROW)
     group = arguments.count("group_size", 128)
     if strategy == "tensor_group":
-        return Numbers(element, group, scale_type="e4m3")
-    return Numbers(element, group, scale_type="e8m0" if "uint8" in arguments.text("scale_dtype", "") else "float32")
+        return QuantSpec(element, (1, group), scale_type="e4m3")
+    return QuantSpec(
+        element, (1, group), scale_type="e8m0" if "uint8" in arguments.text("scale_dtype", "") else "float32"
+    )

@@ -8,10 +8,11 @@ from math import prod
 from typing import Any
 
 from ...architecture import Block, Module
-from ...families import detect
-from ...formats.scheme import BITS, Content, Numbers, Scheme
+from ...dtypes import DTYPE_BYTES, ceil_div
+from ...formats.spec import BITS, PER_TENSOR, Content, QuantScheme, QuantSpec
+from ...models.declared import detect
 from ...targets import compressed_tensors, modelopt
-from ...targets.layout import DTYPE_BYTES, BlockLayout, Field, Layout
+from ...targets.layout import BlockLayout, Field, Layout
 from ..contents import commonest_type
 from ..model import Model, describe
 from ..repository import Repository, TensorHeader
@@ -19,16 +20,17 @@ from .marks import Marks, Unreadable
 
 _OURS = (
     *(field for _, fields in modelopt.STORAGE.values() for field in fields),
-    modelopt.PRE_SCALE,
+    modelopt.PRE_QUANT_SCALE,
     *compressed_tensors.PACKED_FIELDS,
     *compressed_tensors.FP4_FIELDS,
+    compressed_tensors.ZERO_POINT,
 )
 _CODES = [field for field in _OURS if field.holds == "weight"]
 _BESIDE_CODES = {field.suffix: field for field in _OURS if field.holds != "weight"} | {
     "weight_scale_inv": Field("weight_scale_inv", "scale"),  # it multiplies, whatever its name says
     "activation_scale": Field("activation_scale", "input_scale"),
 }
-ZERO_POINT, GROUP_INDEX = "weight_zero_point", "weight_g_idx"
+ZERO_POINT, GROUP_INDEX = compressed_tensors.ZERO_POINT.suffix, "weight_g_idx"
 _CACHE_SCALES: dict[str, Content] = {"k_scale": "key_scale", "v_scale": "value_scale", "kv_scale": "cache_scale"}
 _OF_ACTIVATIONS = re.compile(
     r"\.((in|out)put_(global_)?scale(_ub)?|activation_scale|(input|output|[qkv])_zero_point|([qkv]|kv|prob)_scale)$"
@@ -45,9 +47,9 @@ def holds_codes(name: str, header: TensorHeader) -> bool:
 @dataclass(frozen=True)
 class StoredLinear:
     shape: tuple[int, int]  # [out, in]
-    scheme: Scheme
+    scheme: QuantScheme
     fields: tuple[Field, ...]  # the codes first
-    tile: tuple[int, int]  # the rows and columns that a stored scale covers; the scheme's groups may be finer
+    block: tuple[int, int]  # the rows and columns that a stored scale covers; the scheme's groups may be finer
     is_conv1d: bool
     oddity: str | None
 
@@ -72,7 +74,7 @@ class NamedTensors:
     @cached_property
     def headers(self) -> dict[str, TensorHeader]:
         """Of the float model that it stands for."""
-        suffixes = (*_BESIDE_CODES, ZERO_POINT, GROUP_INDEX)
+        suffixes = (*_BESIDE_CODES, GROUP_INDEX)
         used = {f"{path}.{end}" for path, codes in self._codes.items() for end in (codes.suffix, *suffixes)}
         plain = {name: h for name, h in self.stored.items() if name not in used and name not in self.dropped}
         dtype = commonest_type(plain) or "F32"
@@ -111,14 +113,16 @@ class NamedTensors:
     def layout(self, model: Model) -> Layout:
         """How each block of `model`, the float model that it stands for, is rounded. The entries are left out."""
         cache = self.marks.cache.scheme.weights if self.marks.cache else None
-        cache = cache or (Numbers("fp8", per_tensor=True) if self.cache_scales else None)
+        cache = cache or (QuantSpec("fp8", PER_TENSOR) if self.cache_scales else None)
 
         def laid_out(block: Block) -> BlockLayout:
             paths = {module.key: self.path_of(model, block, module) for module in block.linears}
             schemes = {key: self.linears[path].scheme for key, path in paths.items() if path in self.linears}
             return BlockLayout(block, model.dtype, schemes, (), cache if block.kind == "layer" else None)
 
-        return Layout(tuple(laid_out(block) for block in model.architecture.blocks() if block.kind != "carried"), {})
+        return Layout(
+            tuple(laid_out(block) for block in model.architecture.blocks() if block.kind != "passthrough"), {}
+        )
 
     @cached_property
     def _codes(self) -> dict[str, Field]:
@@ -179,19 +183,20 @@ class NamedTensors:
         codes = replace(codes, transposed=is_conv1d and codes.suffix == "weight" and self._is_turned)
         _, columns = shape = self._shape(path, codes, BITS[scheme.weights.element])
         count = prod(self.stored[f"{path}.{fields['scale'].suffix}"].shape) if "scale" in fields else 1
-        tile = _tile(path, shape, count, declared.tile or (1, scheme.weights.group or 0))
+        block = _scale_block(path, shape, count, scheme.weights)
         self._require_sizes(path, shape, count, BITS[scheme.weights.element])
 
-        is_ragged = columns % tile[1] or f"{path}.{GROUP_INDEX}" in self.stored
-        group = 1 if is_ragged else tile[1] if tile[1] < columns else None
-        weights = replace(scheme.weights, group=group, per_tensor=count == 1)
-        scheme = replace(scheme, weights=weights, keeps_pre_scale="pre_scale" in fields)
+        is_ragged = columns % block[1] or f"{path}.{GROUP_INDEX}" in self.stored
+        group = 1 if is_ragged else block[1] if block[1] < columns else None
+        weights = replace(scheme.weights, block=PER_TENSOR if count == 1 else (1, group))
+        weights = replace(weights, symmetric="zero_point" not in fields)
+        scheme = replace(scheme, weights=weights, stores_pre_quant_scale="pre_quant_scale" in fields)
         oddity = declared.oddity
         if scheme.static_inputs and "input_scale" not in fields:
             oddity = f"no input scale for {path}"
         if scheme.inputs and columns % (scheme.inputs.group or 1):
             oddity = f"groups of {scheme.inputs.group} activations that do not divide the {columns} of {path}"
-        return StoredLinear(shape, scheme, (codes, *fields.values()), tile, is_conv1d, oddity)
+        return StoredLinear(shape, scheme, (codes, *fields.values()), block, is_conv1d, oddity)
 
     def _beside_codes(self, path: str) -> dict[str, Field]:
         """By what they hold, in the types that the files have. The reader spreads a scale over its rows."""
@@ -203,21 +208,24 @@ class NamedTensors:
 
     def _require_sizes(self, path: str, shape: tuple[int, int], scales: int, bits: int) -> None:
         rows, columns = shape
-        by_content = {"global_scale": 1, "input_scale": 1, "pre_scale": columns, "scale": scales}
+        by_content = {"global_scale": 1, "input_scale": 1, "pre_quant_scale": columns, "scale": scales}
         sizes = {end: by_content[field.holds] for end, field in _BESIDE_CODES.items() if field.holds in by_content}
         for suffix, size in (sizes | {ZERO_POINT: scales, GROUP_INDEX: columns}).items():
             if header := self.stored.get(f"{path}.{suffix}"):
                 is_packed = suffix == ZERO_POINT and header.dtype == "I32"
                 fits = (
-                    header.shape == (-(-rows * bits // 32), scales // rows) if is_packed else prod(header.shape) == size
+                    header.shape == (ceil_div(rows * bits, 32), scales // rows)
+                    if is_packed
+                    else prod(header.shape) == size
                 )
                 if not fits or header.dtype not in DTYPE_BYTES:
                     raise Unreadable(f"{path}.{suffix} as {header.dtype} {list(header.shape)}, which does not fit")
 
 
-def _tile(path: str, shape: tuple[int, int], scales: int, declared: tuple[int, int]) -> tuple[int, int]:
+def _scale_block(path: str, shape: tuple[int, int], scales: int, declared: QuantSpec) -> tuple[int, int]:
+    """The rows and columns that each stored scale covers: as the config says, or else as their number shows."""
     rows, columns = shape
-    for tile in (declared, shape, (1, columns * rows // max(scales, 1)), (128, 128)):
-        if min(tile) > 0 and -(-rows // tile[0]) * -(-columns // tile[1]) == scales:
-            return tile
+    for block in ((declared.block_rows, declared.group or 0), shape, (1, columns * rows // max(scales, 1)), (128, 128)):
+        if min(block) > 0 and prod(replace(declared, block=block).scale_shape(rows, columns)) == scales:
+            return block
     raise Unreadable(f"{scales} scales for {path}, which do not fit its {rows} x {columns} weights")

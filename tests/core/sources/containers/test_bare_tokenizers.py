@@ -9,8 +9,8 @@ from support.checkpoints import convert, plan
 from support.containers import sentencepiece_model
 from support.models import save_config, save_tiny
 from weightsmith import Refused, load_recipe
-from weightsmith.calibration.documents import builtin_documents
-from weightsmith.calibration.tokenizer import load_tokenizer
+from weightsmith.data.documents import builtin_documents
+from weightsmith.data.tokenizer import load_tokenizer
 
 AS_IT_IS = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
 KINDS = {

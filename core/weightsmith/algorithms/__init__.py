@@ -1,0 +1,1 @@
+"""The quantization algorithms, and the statistics that they learn from. docs/methods.md explains each."""

@@ -1,0 +1,55 @@
+"""Searches each group's scale, as AWQ's clipping does (Lin et al. 2023, arXiv:2306.00978).
+
+A smaller scale clips a group's largest weights, and rounds the others more finely. Each candidate is scored by its
+squared error, with each column weighted by the Hessian's diagonal.
+"""
+
+import torch
+from torch import Tensor
+
+from ..formats.quantize import (
+    ModuleTensors,
+    as_multiplied,
+    in_groups,
+    joined_rows,
+    nearest,
+    rows_at_a_time,
+    steps,
+    storable,
+    weight_scales,
+)
+from ..formats.spec import Element, QuantScheme
+
+# These multiply the scale that clips nothing. FP4's grid is finest near zero, so there a larger one can be better.
+_SCALE_FACTORS: dict[Element, tuple[float, ...]] = {
+    "int4": (0.95, 0.9, 0.85, 0.8, 0.75, 0.7, 0.65, 0.6),
+    "fp4": (0.8, 0.9, 1.1, 1.2, 1.35, 1.5, 1.65),
+}
+_FP4_GLOBAL_HEADROOM = 1.5  # so that those larger scales still fit into FP8
+
+
+def search_scales(scheme: QuantScheme, weight: Tensor, hessian_diag: Tensor, amax: Tensor) -> ModuleTensors:
+    """The best scales [out, groups] for a weight [out, in]. `amax` sets a scale that covers the whole tensor."""
+    pieces = weight.split(rows_at_a_time(weight))
+    return joined_rows([_searched(scheme, rows, hessian_diag, amax) for rows in pieces])
+
+
+def _searched(scheme: QuantScheme, weight: Tensor, hessian_diag: Tensor, amax: Tensor) -> ModuleTensors:
+    spec = scheme.weights
+    unclipped = weight_scales(scheme, weight, amax * (_FP4_GLOBAL_HEADROOM if spec.element == "fp4" else 1))
+    if spec.element not in _SCALE_FACTORS:
+        return unclipped
+    groups, importance = in_groups(weight, spec.group), in_groups(hessian_diag, spec.group)
+    global_scale = unclipped.get("global_scale")
+
+    def error(scale: Tensor) -> Tensor:
+        step = steps(spec, scale, global_scale)[..., None]
+        rounded = as_multiplied(scheme, nearest(spec.element, groups / step).mul_(step), global_scale)
+        return rounded.sub_(groups).square_().mul_(importance).sum(-1)
+
+    best, least = unclipped["scale"], error(unclipped["scale"])
+    for factor in _SCALE_FACTORS[spec.element]:
+        scale = storable(spec, unclipped["scale"] * factor)
+        found = error(scale)
+        best, least = torch.where(found < least, scale, best), torch.minimum(found, least)
+    return unclipped | {"scale": best}

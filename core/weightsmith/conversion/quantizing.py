@@ -1,0 +1,121 @@
+"""Runs the layer loop for a conversion: it writes each quantized block, and records how far the job has come."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+
+from torch import Tensor
+
+from ..algorithms.calibration_pass import LayerStats
+from ..algorithms.interface import QuantizedLayer
+from ..architecture import Key
+from ..compute.placement import Placement
+from ..compute.process_group import ProcessGroup
+from ..events import LayerError, Listener, Notice, Progress
+from ..formats.quantize import BlockTensors
+from ..pipeline.algorithms import algorithms_of
+from ..pipeline.calibrator import Calibrator
+from ..pipeline.reading import read_block
+from ..pipeline.sequential import Branch, Sink, quantize_layers
+from ..pipeline.speculative import base_steps
+from ..pipeline.stream import Layer, Step, open_weights, stream_layers
+from ..planning.plan import OutputSpec
+from .copying import copy_modules, copyable, without
+from .resume import ResumeState, ResumeWriter, RunStats
+from .staging import Staging
+from .writer import CheckpointWriter
+
+
+class QuantizingRun:
+    """The steps of one conversion: those through a base model, if that has to run, and then the layout's blocks."""
+
+    def __init__(
+        self, spec: OutputSpec, tokens: Tensor | None, placement: Placement, processes: ProcessGroup, listen: Listener
+    ) -> None:
+        self._spec, self._processes, self._listen = spec, processes, listen
+        base = base_steps(spec.model) if tokens is not None else []
+        self._layouts = dict(enumerate(spec.layout.blocks, len(base)))
+        self._steps = base + Step.of_blocks(spec.model, (layout.block for layout in spec.layout.blocks), len(base))
+        algorithms = enumerate(algorithms_of(spec, placement, processes), len(base))
+
+        def new_calibrator() -> Calibrator | None:
+            return None if tokens is None else Calibrator(spec.model, spec.recipe, tokens, placement, listen, processes)
+
+        self._branch = Branch.of(placement, new_calibrator, {}, {step: {"": own} for step, own in algorithms})
+
+    def write(self, start: ResumeState, staging: Staging) -> RunStats:
+        """Quantizes the blocks from `start` on, and writes them into the staging folder."""
+        if start.step:
+            self._listen(Notice(f"Resuming after {self._steps[start.step - 1].block.name}."))
+        with ExitStack() as stack:
+            saver = stack.enter_context(ResumeWriter(staging.resume_file))
+            writer = stack.enter_context(CheckpointWriter(staging.folder, self._spec.layout))
+            sink = _Writer(self, start.step, start.stats, writer, saver, self._listen)
+            self._run(start, self._steps, sink)
+        self._listen(Progress("convert", len(self._steps), len(self._steps)))
+        return sink.stats
+
+    def assist(self, start: ResumeState) -> None:
+        """Takes a further process's share in observing and solving. It writes nothing."""
+        self._run(start, [step for step in self._steps if step.number in self._branch.observed], Sink())
+
+    def copied(self, step: Step) -> set[Key]:
+        """The modules that go straight from file to file, since they are neither quantized nor run."""
+        is_run = step.block.kind in ("layer", "extra_head") and step.number in self._branch.observed
+        return set() if is_run else copyable(self._layouts[step.number])
+
+    def state_after(self, step: Step, stats: RunStats) -> ResumeState:
+        if not (calibrator := self._branch.calibrator):
+            return ResumeState(step.number + 1, None, stats)
+        stats = replace(stats, smaller_batches=dict(calibrator.smaller_batches))
+        return ResumeState(step.number + 1, calibrator.states if self._processes.size == 1 else None, stats)
+
+    def _run(self, start: ResumeState, steps: list[Step], sink: Sink) -> None:
+        branch, spec = self._branch.from_step(start.step), self._spec
+        # Several processes save no hidden states, so they run the samples through the finished layers again.
+        steps = steps[0 if self._processes.size > 1 and start.step in branch.observed else start.step :]
+        if branch.calibrator:
+            branch.calibrator.states = start.take_states()
+            branch.calibrator.smaller_batches |= start.stats.smaller_batches
+        with open_weights(spec.model, steps, self._listen, discard=spec.recipe.discard_shards) as source:
+
+            def read(step: Step) -> BlockTensors:
+                layout = self._layouts.get(step.number)
+                return read_block(source, layout, self.copied(step)) if layout else {}
+
+            def announce(step: Step) -> None:
+                self._listen(Progress("convert", step.number, len(self._steps), step.block.name))
+
+            # On a CPU the next block would double the memory, and the kernel reads ahead anyway.
+            layers = stream_layers(source, steps, read, announce, reads_ahead=branch.placement.device.type == "cuda")
+            quantize_layers(layers, [branch], sink)
+
+
+class _Writer(Sink):
+    def __init__(
+        self,
+        run: QuantizingRun,
+        first: int,
+        stats: RunStats,
+        writer: CheckpointWriter,
+        saver: ResumeWriter,
+        listen: Listener,
+    ) -> None:
+        self._run, self._first, self.stats = run, first, stats
+        self._writer, self._saver, self._listen = writer, saver, listen
+
+    def accept(self, layer: Layer, name: str, result: QuantizedLayer, stats: LayerStats) -> None:
+        block, copied = layer.step.block, self._run.copied(layer.step)
+        layer.tensors.clear()  # the floats are no longer needed, and packing the codes takes memory
+        copy_modules(layer.source, result.layout, copied, self._writer)
+        self._writer.write(without(result.layout, copied), result.tensors)
+        if stats.expert_tokens:
+            self.stats = self.stats.with_experts(block.prefix.rstrip("."), stats.expert_tokens, stats.starved_experts)
+        if result.error is not None:
+            self._listen(LayerError(block.name, error := round(result.error, 6)))
+            self.stats = replace(self.stats, layer_errors=self.stats.layer_errors | {block.name: error})
+
+    def finish(self, layer: Layer) -> None:
+        if layer.step.number >= self._first:
+            state = self._run.state_after(layer.step, self.stats)
+            self.stats = state.stats
+            self._saver.reached(state, self._writer.so_far())

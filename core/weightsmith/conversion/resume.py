@@ -1,0 +1,130 @@
+"""Records how far a job has safely come. The resume file is one line of JSON, and then the hidden states."""
+
+import json
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext, suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+import torch
+
+from ..compute.activations import ActivationCache, OffloadPolicy
+from ..compute.tensor_io import read_at, write_at
+from ..files import sync
+from ..formats.catalogue import FormatName
+from .identity import Identity
+
+_REST_AFTER_STATES = 4  # times as long as saving them took, so that a slow disk is not kept busy with resume files
+
+
+@dataclass(frozen=True)
+class RunStats:
+    """What a job has learnt so far, for its report and its saved recipe."""
+
+    starved_experts: dict[str, list[int]] = field(default_factory=dict)
+    expert_tokens: dict[str, list[int]] = field(default_factory=dict)
+    layer_errors: dict[str, float] = field(default_factory=dict)
+    batch_size: int | None = None  # that the job began with
+    smaller_batches: dict[int, int] = field(default_factory=dict)
+    layer_formats: dict[str, FormatName] = field(default_factory=dict)
+
+    def with_experts(self, layer: str, tokens: list[int], starved: list[int]) -> "RunStats":
+        all_starved = self.starved_experts | ({layer: starved} if starved else {})
+        return replace(self, expert_tokens=self.expert_tokens | {layer: tokens}, starved_experts=all_starved)
+
+
+@dataclass
+class ResumeState:
+    """The first step that is not safely on disk, and the hidden states that go into it."""
+
+    step: int = 0
+    states: ActivationCache | None = None
+    stats: RunStats = field(default_factory=RunStats)
+
+    def take_states(self) -> ActivationCache | None:
+        """Hands the hidden states over, so that they can be freed after the first step."""
+        states, self.states = self.states, None
+        return states
+
+
+class ResumeFile:
+    """The file that says up to which step the weight files in `folder` are complete."""
+
+    def __init__(self, path: Path, folder: Path, identity: Identity) -> None:
+        self.path, self._folder, self._identity = path, folder, identity
+
+    def load(self, offload: OffloadPolicy) -> ResumeState | None:
+        """The saved state, or None if it is another job's, or if it or the weight files have been damaged since."""
+        with suppress(FileNotFoundError, ValueError, KeyError, TypeError), self.path.open("rb") as stream:
+            facts, start = json.loads(stream.readline()), stream.tell()
+            count, *window = facts["shape"]
+            each = torch.Size(window).numel() * torch.float32.itemsize
+            is_whole = self.path.stat().st_size == start + count * each and facts["files"] == self._file_sizes(
+                facts["files"]
+            )
+            if self._identity.matches(facts["fingerprint"]) and is_whole:
+                found = facts["findings"]
+                found["smaller_batches"] = {int(step): size for step, size in found["smaller_batches"].items()}
+                windows = (
+                    read_at(stream.fileno(), (1, *window), torch.float32, start + n * each) for n in range(count)
+                )
+                return ResumeState(facts["step"], offload.keep(windows, count) if count else None, RunStats(**found))
+        return None
+
+    def save(self, state: ResumeState) -> float:
+        """Syncs the weights and then saves the state. Returns the seconds that the hidden states took."""
+        names = [str(path.relative_to(self._folder)) for path in self._folder.rglob("*.safetensors")]
+        sync(*(self._folder / name for name in names), self._folder)
+        started, temporary, states = time.monotonic(), self.path.with_suffix(".draft"), state.states
+        facts: dict[str, object] = {"fingerprint": self._identity.fingerprint, "settings": self._identity.settings}
+        facts |= {"version": self._identity.version, "step": state.step, "findings": asdict(state.stats)}
+        facts |= {"shape": states.shape if states else [0], "files": self._file_sizes(names)}
+        offset = temporary.write_bytes(json.dumps(facts).encode() + b"\n")
+        with temporary.open("r+b") as stream:
+            for window in states.batches(1) if states else ():
+                write_at(stream.fileno(), window, offset)
+                offset += window.nbytes
+        sync(temporary)
+        temporary.replace(self.path)
+        sync(self.path.parent)
+        return time.monotonic() - started if states else 0
+
+    def _file_sizes(self, names: list[str]) -> dict[str, int]:
+        return {name: (self._folder / name).stat().st_size for name in names}
+
+
+class ResumeWriter:
+    """Saves states in the background as often as the disk keeps up, and the newest one whatever ends the job."""
+
+    def __init__(self, file: ResumeFile) -> None:
+        self._file, self._thread = file, ThreadPoolExecutor(1)
+        self._saving: Future[None] | None = None
+        self._unsaved: tuple[ResumeState, Future[None]] | None = None
+        self._next_at = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._thread.shutdown()
+        with suppress(Exception) if error else nullcontext():  # the first error is the one to tell
+            if self._saving:
+                self._saving.result()
+            if self._unsaved:
+                self._save(*self._unsaved)
+
+    def reached(self, state: ResumeState, written: Future[None]) -> None:
+        self._unsaved = state, written
+        if self._saving and not (self._saving.done() and time.monotonic() >= self._next_at):
+            return
+        if self._saving:
+            self._saving.result()
+        self._saving, self._unsaved = self._thread.submit(self._save, state, written), None
+
+    def _save(self, state: ResumeState, written: Future[None]) -> None:
+        written.result()
+        seconds = self._file.save(state)
+        self._next_at = time.monotonic() + _REST_AFTER_STATES * seconds

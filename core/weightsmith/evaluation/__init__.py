@@ -1,0 +1,1 @@
+"""Measures quantized models against their source: verification of written files, and `compare`."""

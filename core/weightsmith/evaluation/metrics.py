@@ -1,0 +1,36 @@
+"""Scores logits against those of the source: KL, top-1 agreement and perplexity."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from ..report import Quality
+
+_SCORED_AT_ONCE = 32
+
+
+def scores(expected: Iterator[Tensor], found: list[Iterator[Tensor]], targets: Tensor, text: str) -> list[Quality]:
+    """The quality of each model in `found`. Every iterator yields logits [positions, vocabulary] for the same tokens.
+
+    `targets` are the next tokens. Perplexity leaves out the positions whose target is -1.
+    """
+    sums, done = torch.zeros(len(found), 4, dtype=torch.float64, device=targets.device), 0
+    for source, *others in zip(expected, *found, strict=True):
+        for start in range(0, len(source), _SCORED_AT_ONCE):
+            part = slice(start, start + _SCORED_AT_ONCE)
+            log_odds, wanted = source[part].log_softmax(-1), targets[done : done + len(source)][part]
+            odds, likeliest, loss = log_odds.exp(), log_odds.argmax(-1), _loss(log_odds, wanted)
+            for total, other in zip(sums, (other[part].log_softmax(-1) for other in others), strict=True):
+                agreed = (likeliest == other.argmax(-1)).sum().float()
+                total += torch.stack([(odds * (log_odds - other)).sum(), agreed, loss, _loss(other, wanted)])
+        done += len(source)
+    means, perplexities = sums[:, :2] / done, (sums[:, 2:] / (targets >= 0).sum().clamp(min=1)).exp()
+    return [
+        Quality(kl=max(kl, 0), top1=top1, source_perplexity=before, perplexity=after, tokens=done, text=text)
+        for (kl, top1), (before, after) in zip(means.tolist(), perplexities.tolist(), strict=True)
+    ]
+
+
+def _loss(log_odds: Tensor, targets: Tensor) -> Tensor:
+    return nn.functional.nll_loss(log_odds, targets, ignore_index=-1, reduction="sum")

@@ -1,0 +1,1 @@
+"""The layer loop, and what feeds it: the stream of blocks, the calibration samples, and the device."""

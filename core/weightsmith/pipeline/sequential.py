@@ -1,0 +1,84 @@
+"""The layer loop. For each block it observes the calibration samples, quantizes, and hands the result to a sink.
+
+`convert` writes the results, `compare` scores them, and the search of `--format auto` weighs their errors.
+"""
+
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import or_
+
+from ..algorithms.calibration_pass import LayerStats, StatsRequest
+from ..algorithms.interface import Algorithm, QuantizedLayer
+from ..architecture import Block
+from ..compute.placement import Placement
+from ..compute.precision import fastest_products
+from .calibrator import Calibrator
+from .reading import pad, place
+from .stream import Layer
+
+
+@dataclass(frozen=True)
+class Branch:
+    """Algorithms that share one pass of the calibration samples, because their blocks are padded alike."""
+
+    placement: Placement
+    calibrator: Calibrator | None  # None where nothing is calibrated, and the model is never run
+    blocks: Mapping[int, Block]  # by step, with their padded sizes
+    algorithms: Mapping[int, Mapping[str, Algorithm]]  # by step, and by a name that the sink knows
+    observed: Container[int]  # the steps that the samples go through
+    continued: Container[int]  # those whose outputs a later step needs
+
+    @classmethod
+    def of(
+        cls,
+        placement: Placement,
+        new_calibrator: Callable[[], Calibrator | None],
+        blocks: Mapping[int, Block],
+        algorithms: Mapping[int, Mapping[str, Algorithm]],
+    ) -> "Branch":
+        """A branch whose samples go through the model as far as any of its algorithms needs them."""
+        last = max((step for step, own in algorithms.items() if _needs(own)), default=-1)
+        return cls(placement, new_calibrator() if last >= 0 else None, blocks, algorithms, range(last + 1), range(last))
+
+    def from_step(self, first: int) -> "Branch":
+        """The same branch, in which the samples only pass through the blocks before `first`."""
+        return replace(self, algorithms={step: own for step, own in self.algorithms.items() if step >= first})
+
+
+class Sink:
+    """Takes the loop's results. This base class discards them, as a process does that only helps to calibrate."""
+
+    def accept(self, layer: Layer, name: str, result: QuantizedLayer, stats: LayerStats) -> None:
+        """Takes a block as the algorithm of that name has quantized it."""
+
+    def finish(self, layer: Layer) -> None:
+        """Ends a step, after all its results."""
+
+
+def quantize_layers(layers: Iterable[Layer], branches: Sequence[Branch], sink: Sink) -> None:
+    for layer in layers:
+        for branch in branches:
+            _quantize(layer, branch, sink)
+        sink.finish(layer)
+
+
+def _quantize(layer: Layer, branch: Branch, sink: Sink) -> None:
+    """Takes one block through one branch. Its Hessians are freed when this returns."""
+    number, stats = layer.step.number, LayerStats()
+    block, algorithms = branch.blocks.get(number, layer.step.block), branch.algorithms.get(number, {})
+    place(layer.tensors, block, branch.placement)
+    tensors = pad(layer.tensors, block)
+    if branch.calibrator and number in branch.observed:
+        padded = Layer(replace(layer.step, block=block), tensors, layer.source)
+        with fastest_products(branch.placement.device):
+            stats = branch.calibrator.observe(padded, _needs(algorithms), keeps_outputs=number in branch.continued)
+    for name, algorithm in algorithms.items():
+        with fastest_products(branch.placement.device):
+            result = algorithm.quantize(tensors, stats)
+        sink.accept(layer, name, result, stats)
+        del result
+
+
+def _needs(algorithms: Mapping[str, Algorithm]) -> StatsRequest:
+    return reduce(or_, (algorithm.needs for algorithm in algorithms.values()), StatsRequest())

@@ -1,0 +1,1 @@
+"""Estimates of memory and time, for serving a checkpoint and for converting it."""

@@ -1,0 +1,155 @@
+"""What converting takes of this machine: memory, scratch space and time, estimated from the plan alone."""
+
+from dataclasses import dataclass
+
+from ...architecture import Architecture, Layer
+from ...formats.catalogue import FORMATS
+from ...formats.methods import GPTQ_WEIGHTS_AT_ONCE, METHODS
+from ...recipe import Recipe
+from ...sources.model import Model
+
+MIB = 2**20
+STATES_IN_MEMORY = {"cpu": 64 * MIB, "cuda": 8192 * MIB}  # of one layer's hidden states; more wait on disk
+SMALL_MODEL_BYTES = 320 * MIB  # a model no larger is held whole while it writes its sample
+SEARCHED_SAMPLES = 8  # by `auto`
+_TOKENS_PER_BATCH, _VERIFIED_TOKENS, _FLOAT32 = 2048, 4096, 4
+# The interpreter with torch, and with transformers too; on a GPU, CUDA's libraries in RAM and its context on the card.
+_TORCH, _TRANSFORMERS, _CUDA_IN_RAM, CUDA_CONTEXT = 290 * MIB, 480 * MIB, 1200 * MIB, 700 * MIB
+# Operations of large products, and weights rounded, in a second. The CPU's are of one core; the GPU's are a guess.
+_PRODUCTS, _WEIGHTS = {"cpu": 8e10, "cuda": 5e13}, {"cpu": 1.2e8, "cuda": 5e8}
+
+
+@dataclass(frozen=True)
+class Workload:
+    ram_bytes: int
+    gpu_bytes: int  # 0 on the CPU
+    seconds: float  # without the download
+    least_bytes: int = 0  # on the device: what no smaller batch would spare
+    scratch_bytes: int = 0  # on the output's disk, while the job runs
+
+
+def default_batch_size(length: int) -> int:
+    return max(1, _TOKENS_PER_BATCH // length)
+
+
+def estimate_workload(recipe: Recipe, model: Model, *, on_gpu: bool) -> Workload:
+    """`recipe` has its choices filled in, as a plan's has."""
+    kind, settings, architecture = "cuda" if on_gpu else "cpu", recipe.calibration, model.architecture
+    tokens, length = (settings.samples or 0) * (settings.length or 0), settings.length or 512
+    batch = min(tokens, (settings.batch_size or default_batch_size(length)) * length)
+    verifies = recipe.verify and model.has_tokenizer
+    stored = 4 if model.dtype == "float32" else 2
+    work = _Work(recipe, model.architecture, stored, kind, batch)
+    states = _FLOAT32 * tokens * (model.base or model).architecture.hidden * (5 if model.base else 1)
+    phases = [phase for layer in set(model.architecture.stack) for phase in work.layer(layer, verifies=verifies)]
+    if model.base and (tokens or verifies):
+        base = _Work(recipe, model.base.architecture, stored, kind, batch or _TOKENS_PER_BATCH)
+        phases += (base.passing(layer, stored) for layer in set(model.base.architecture.stack))
+    phases += work.head(verifies=verifies)
+    scratch = 4 * states
+    if recipe.format == "auto" and not recipe.layer_formats:
+        phases += work.searching()
+        scratch += _FLOAT32 * min(tokens, SEARCHED_SAMPLES * length) * architecture.hidden * (architecture.layers + 2)
+    libraries = _TRANSFORMERS if tokens or verifies else _TORCH
+    waiting = 3 * states * (states <= STATES_IN_MEMORY[kind])
+    least = min(
+        max(work.weights(layer)[0] for layer in set(model.architecture.stack)) * stored, max(d for d, _ in phases)
+    )
+    seconds = _seconds(recipe, model, kind, tokens, verifies=verifies)
+    if not on_gpu:
+        return Workload(libraries + waiting + max(map(sum, phases)), 0, seconds, least, scratch)
+    ahead = 3 * stored * max(work.weights(layer)[0] for layer in set(model.architecture.stack))  # read, next, pinned
+    ram = libraries + _CUDA_IN_RAM + waiting + ahead + max(host for _, host in phases)
+    return Workload(ram, CUDA_CONTEXT + max(device for device, _ in phases), seconds, least, scratch)
+
+
+Phase = tuple[int, int]  # bytes on the device, and in host memory
+
+
+@dataclass(frozen=True)
+class _Work:
+    recipe: Recipe
+    architecture: Architecture
+    stored: int  # bytes of a source's weight
+    kind: str
+    batch: int  # tokens
+
+    def weights(self, layer: Layer) -> Phase:
+        offloaded = sum(module.parameters for module in layer.modules if module.can_offload)
+        return sum(module.parameters for module in layer.modules) - offloaded, offloaded
+
+    def passing(self, layer: Layer, weight_bytes: int, tokens: int = 0) -> Phase:
+        """A batch in a layer's widest place, where the two branches of an MLP and their product are all alive."""
+        linears = [module for module in layer.modules if module.kind == "linear"]
+        widest, piece = max(m.shape[1] for m in linears), min(2**24, max(m.parameters for m in linears))
+        activations = _FLOAT32 * ((tokens or self.batch) * (3 * widest + 4 * self.architecture.hidden) + piece)
+        own, offloaded = self.weights(layer)
+        return weight_bytes * own + activations, weight_bytes * offloaded
+
+    def layer(self, layer: Layer, *, verifies: bool) -> list[Phase]:
+        (own, offloaded), recipe = self.weights(layer), self.recipe
+        is_copied = recipe.format == "full_prec" and not self.batch
+        phases = [(0, 40 * MIB) if is_copied else ((self.stored + 3) * own, (self.stored + 2) * offloaded)]
+        if self.batch:
+            widths = [
+                (first.shape[1], first.is_routed and len(f.linears) == 1)
+                for f in layer.input_groups
+                for first in [layer.by_key[f.linears[0]]]
+            ]
+            has_hessians = _uses_hessians(recipe)
+            hessians = (
+                sum(_FLOAT32 * width * (width + 1024) for width, is_expert in widths if not is_expert) * has_hessians
+            )
+            device, host = self.passing(layer, self.stored)
+            phases.append((device + hessians, host))
+            if has_hessians:
+                largest = max(module.parameters for module in layer.modules)
+                solving = _FLOAT32 * (max(widths)[0] ** 2 + 3 * min(2 * largest, GPTQ_WEIGHTS_AT_ONCE[self.kind]))
+                phases.append((self.stored * own + 2 * min(own, largest) + hessians + solving, phases[0][1]))
+        if verifies:
+            device, host = self.passing(layer, _FLOAT32, _TOKENS_PER_BATCH)
+            phases.append((device, host + 3 * _FLOAT32 * _VERIFIED_TOKENS * self.architecture.hidden))
+        return phases
+
+    def searching(self) -> list[Phase]:
+        """The backward pass holds a layer whole: as stored, in float32, and as the codes of two formats."""
+        largest = max(sum(self.weights(layer)) for layer in set(self.architecture.stack))
+        head = self.architecture.head_block.module("head")
+        at_head = _FLOAT32 * (head.parameters + 4 * 256 * head.shape[0])
+        return [((self.stored + _FLOAT32 + 2 * 2 + 1) * largest, 0), (at_head, self.stored * head.parameters)]
+
+    def head(self, *, verifies: bool) -> list[Phase]:
+        head = self.architecture.head_block.module("head")
+        is_quantized = bool(self.recipe.lm_head or self.recipe.quantizes_extra_heads)
+        phases = [(0, (self.stored + 5) * head.parameters)] * is_quantized
+        if verifies:
+            logits = _FLOAT32 * (3 * 256 * head.shape[0] + min(2**24, head.parameters))
+            phases.append((logits, (self.stored + (8 if is_quantized else 2)) * head.parameters))
+            if (whole := 2 * self.architecture.parameters) <= SMALL_MODEL_BYTES:
+                phases.append((whole, _FLOAT32 * min(2**24, head.parameters) + 2 * head.parameters))
+        return phases
+
+
+def _seconds(recipe: Recipe, model: Model, kind: str, tokens: int, *, verifies: bool) -> float:
+    products = rounded = 0.0
+    for owner in filter(None, (model, model.base)):
+        architecture = owner.architecture
+        for layer in set(architecture.stack):
+            count = architecture.stack.count(layer)
+            used = sum(m.parameters * (4 / architecture.experts if m.is_routed else 1) for m in layer.modules)
+            products += count * 2.2 * used * (tokens + 2 * _VERIFIED_TOKENS * verifies)
+            if owner is model and tokens and _uses_hessians(recipe):
+                widths = [layer.by_key[input_group.linears[0]].shape[1] for input_group in layer.input_groups]
+                products += count * sum(width**2 * (tokens + width / 3) for width in widths[:4])
+                products += count * sum(m.parameters * m.shape[-1] for m in layer.modules if m.kind == "linear")
+        rounded += architecture.parameters * (1 + 2 * verifies + 2 * _uses_hessians(recipe))
+    products += 4 * _VERIFIED_TOKENS * verifies * model.architecture.head_block.module("head").parameters
+    if recipe.format == "auto":
+        passes = 1 if recipe.layer_formats else 1.8
+    else:  # ModelOpt's AWQ runs each linear again for every exponent that it tries
+        passes = 10 if recipe.method == "modelopt" and "group_size" in FORMATS[recipe.format].options else 1
+    return (8 if tokens or verifies else 3) + passes * products / _PRODUCTS[kind] + rounded / _WEIGHTS[kind]
+
+
+def _uses_hessians(recipe: Recipe) -> bool:
+    return recipe.method is not None and METHODS[recipe.method].uses_hessians

@@ -1,0 +1,1 @@
+"""What each runtime loads, on which GPU, and the command that serves it."""

@@ -1,0 +1,1 @@
+"""Reads NeMo checkpoints as models in the Hugging Face layout."""

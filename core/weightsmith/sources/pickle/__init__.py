@@ -1,0 +1,1 @@
+"""Reads PyTorch's pickled checkpoints without running anything that they hold."""

@@ -1,0 +1,86 @@
+"""Reads a quantized checkpoint in a Hugging Face layout: a block as its codes and scales, or one tensor as floats."""
+
+import torch
+from torch import Tensor
+
+from ...architecture import CACHE, Block, Layer
+from ...compute.tensor_io import TORCH_DTYPES
+from ...dtypes import ceil_div
+from ...errors import Failed
+from ...formats.packing import unpack_words
+from ...formats.quantize import CODE_TYPE, BlockTensors, ModuleTensors
+from ...formats.spec import BITS
+from ...targets.codec import decode
+from ...targets.layout import BlockLayout, Entry, Piece, StoredTensor
+from ..model import Model
+from ..tensors import TensorFiles
+from .decoding import real_weight
+from .named_tensors import GROUP_INDEX, NamedTensors, StoredLinear
+
+_NO_BLOCK = Block("layer", "", Layer(()))
+
+
+class NamedReader:
+    def __init__(self, checkpoint: NamedTensors, files: TensorFiles) -> None:
+        self._checkpoint, self._files = checkpoint, files
+
+    def floats(self, name: str) -> Tensor:
+        path = name.removesuffix(".weight")
+        if (linear := self._checkpoint.linears.get(path)) is None:
+            return self._stored(name)
+        weight = real_weight(linear.scheme, self._decoded(path, linear))
+        weight = weight.to(TORCH_DTYPES[self._checkpoint.headers[name].dtype])
+        return (weight.T if linear.is_conv1d else weight).contiguous()
+
+    def codes(self, model: Model, layout: BlockLayout) -> BlockTensors:
+        block, checkpoint = layout.block, self._checkpoint
+        tensors: BlockTensors = {}
+        for module in block.modules:
+            first, *bias = (model.source_name(name) or name for name in block.stored_shapes(module))
+            if module.key in layout.schemes:
+                path = checkpoint.path_of(model, block, module)
+                tensors[module.key] = self._decoded(path, checkpoint.linears[path])
+            else:
+                value = self.floats(first).T.contiguous() if module.transposed else self.floats(first)
+                tensors[module.key] = {"tensor" if module.kind == "tensor" else "weight": value}
+            if bias:
+                tensors[module.key]["bias"] = self._stored(bias[0])
+        if layout.cache and block.layer is not None:
+            scales = checkpoint.cache_scales.get(block.layer, {})
+            stored: ModuleTensors = {what: self._stored(name).float().reshape(()) for what, name in scales.items()}
+            tensors[CACHE] = stored or {"cache_scale": torch.ones(())}  # as runtimes take it
+        return tensors
+
+    def _stored(self, name: str) -> Tensor:
+        return self._files.read(self._checkpoint.stored[name].file, name)
+
+    def _decoded(self, path: str, linear: StoredLinear) -> ModuleTensors:
+        by_block = {
+            f"{path}.{field.suffix}": field for field in linear.fields if field.holds in ("scale", "zero_point")
+        }
+
+        def read(stored: StoredTensor) -> Tensor:
+            value = self._stored(stored.name)
+            if stored.name not in by_block:
+                return value
+            if value.dtype == torch.int32:  # zero points are packed like the codes, but along each column
+                value = unpack_words(value.T, BITS[linear.scheme.weights.element], linear.shape[0]).T
+            return self._by_group(path, linear, value.float())
+
+        entry = Entry("", path, (Piece(path, *map(range, linear.shape)),), linear.fields)
+        tensors = decode(BlockLayout(_NO_BLOCK, "float32", {path: linear.scheme}, (entry,)), read)[path]
+        tensors.setdefault("scale", torch.ones(linear.shape[0], 1))
+        return tensors | {"weight": tensors["weight"].to(CODE_TYPE)}
+
+    def _by_group(self, path: str, linear: StoredLinear, values: Tensor) -> Tensor:
+        """Spreads one value for each stored block to one for each row and each of the scheme's groups."""
+        (rows, columns), (height, width) = linear.shape, linear.block
+        values = values.reshape(ceil_div(rows, height), -1)[torch.arange(rows) // height]
+        if linear.scheme.weights.group != 1:
+            return values
+        tiles = torch.arange(columns) // width
+        if (name := f"{path}.{GROUP_INDEX}") in self._checkpoint.stored and (order := self._stored(name)).min() >= 0:
+            tiles = order.long().flatten()
+        if tiles.max() >= values.shape[1]:
+            raise Failed(f"{name} names a group that has no scale.", "Get the model again, or give its original.")
+        return values[:, tiles]
