@@ -89,14 +89,14 @@ class Inspection:
 def inspect(
     model: str | Path, *, revision: str | None = None, variant: str | None = None, access: HubAccess = DEFAULT_ACCESS
 ) -> Inspection:
-    """What a model is, from its config and tensor headers. No weights are downloaded."""
+    """Describes a model from its config and tensor headers. No weights are downloaded."""
     return Inspection.of(open_model(Recipe.of({"model": str(model), "revision": revision, "variant": variant}), access))
 
 
 def plan(recipe: Recipe, *, overwrite: bool = False, access: HubAccess = DEFAULT_ACCESS) -> Plan:
-    """What the recipe would write, and every reason that it would not work.
+    """Works out what the recipe would write, and every reason that it would not work.
 
-    Raises `Refused` only if the model itself cannot be opened.
+    It raises `Refused` only if the model itself cannot be opened.
     """
     return make_plan(recipe, open_model(recipe, access), overwrite=overwrite)
 
@@ -110,9 +110,10 @@ def convert(
     on_event: Listener = ignore,
     save_recipe: str | Path | None = None,
 ) -> Report:
-    """Convert in this process. The same call again resumes. Raises `Refused` before the work, `Failed` during it.
+    """Converts a model in this process. The same call again resumes an interrupted job.
 
-    `save_recipe` is a file for the recipe, with the paths and with all that the job pins.
+    It raises `Refused` before the work starts, and `Failed` during it. `save_recipe` names a file that gets the recipe,
+    with its local paths and with everything that the job pins.
     """
     started = time.monotonic()
     if (place := torchrun_place()) and place[0]:
@@ -156,7 +157,7 @@ def compare(
     access: HubAccess = DEFAULT_ACCESS,
     on_event: Listener = ignore,
 ) -> list[Compared]:
-    """Measure the recipe in each of these formats, in one pass over the weights and without writing any."""
+    """Measures the recipe in each of these formats, in one pass over the weights and without writing any."""
     on_event(Progress("prepare", 0, 1, "reading the model's headers"))
     plans = plans_to_compare(recipe, formats, open_model(recipe, access))
     for notice in notices_of_all(plans):
@@ -177,9 +178,10 @@ def verify(
     access: HubAccess = DEFAULT_ACCESS,
     on_event: Listener = ignore,
 ) -> Report:
-    """Measure a checkpoint against its source. Raises `Failed` if it is broken. An output of ours keeps the result.
+    """Measures a checkpoint against its source, and raises `Failed` if it is broken.
 
-    `source` is needed unless the checkpoint is ours. A recipe can also name its revision, variant and tokenizer.
+    If weightsmith wrote the checkpoint, the result is saved in it. Any other checkpoint needs `source`, which can be a
+    recipe that also names the original's revision, variant and tokenizer.
     """
     on_event(Progress("prepare", 0, 1, "loading libraries and text"))
     found, text_path = what_to_verify(folder, source, access), absolute(text) if text else None

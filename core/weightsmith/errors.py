@@ -9,7 +9,10 @@ from .wording import one_line, without_secrets
 
 @dataclass(frozen=True)
 class Problem:
-    """It may quote a stranger's files, so its texts are made fit for a terminal and for a log."""
+    """One thing that is wrong: its cause, and how to fix it.
+
+    The texts may quote untrusted files, so they are made safe to print in a terminal or a log.
+    """
 
     cause: str
     fix: str
@@ -47,7 +50,7 @@ def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | Non
 
 
 def first_line(error: BaseException) -> str:
-    """What a library's exception says, short enough to quote in one of ours."""
+    """The first line of a library's exception, short enough to quote in a message."""
     first, *others = str(error).strip().splitlines() or [type(error).__name__]
     is_heading = first.endswith(":") and others
     return (f"{first} {others[0].strip()}" if is_heading else first).rstrip(".:")

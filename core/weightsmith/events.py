@@ -1,4 +1,4 @@
-"""What a job tells its readers. The core never prints; progress bars, the wizard and the log all read these."""
+"""The events that a job emits. The core never prints; progress bars, the wizard and the log all read these."""
 
 import json
 import time
@@ -11,7 +11,7 @@ Stage = Literal["prepare", "download", "search", "convert", "verify", "compare"]
 
 @dataclass(frozen=True)
 class Progress:
-    """`done` of `total`: bytes for a download, otherwise steps."""
+    """A stage has finished `done` of `total` units. They are bytes for a download, and otherwise steps."""
 
     stage: Stage
     done: int
@@ -22,7 +22,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class Batch:
-    """`done` of the `total` batches of samples have passed the current layer."""
+    """Of the `total` batches of calibration samples, `done` have passed through the current layer."""
 
     done: int
     total: int
@@ -31,7 +31,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class LayerError:
-    """How much rounding changed a layer's linears, relative to their size: 0.01 is one part in a hundred."""
+    """The relative error that quantization caused in a layer's linears, where 0.01 is 1%."""
 
     name: str
     error: float
@@ -60,7 +60,7 @@ _KINDS = {kind.__name__: kind for kind in get_args(Event)}
 
 
 def ignore(event: Event) -> None:
-    """The listener of callers who want no progress."""
+    """Discards an event. It is the listener for callers that want no progress."""
 
 
 def to_line(event: Event) -> str:

@@ -1,4 +1,4 @@
-"""Reading text as people save it, and writing files whole or not at all."""
+"""Reads text in whatever encoding it was saved in, and writes files atomically."""
 
 import errno
 import fcntl
@@ -20,7 +20,7 @@ from .wording import size
 GET_IT_AGAIN = "Download or copy it again."
 FINISH_COPYING = "Finish downloading or copying the model."
 _UNPACK = "Unpack it, or save it as plain text."
-# How the files start that turn up in place of the wanted one.
+# The first bytes of the files that often turn up in place of the wanted one.
 _IMPOSTORS = {
     rb"\Z": ("is empty", GET_IT_AGAIN),
     rb"version https://git-lfs": ("is only a Git LFS pointer", "Install git-lfs, and run 'git lfs pull' in its clone."),
@@ -33,7 +33,7 @@ _TEXT_ENDINGS = (".json", ".jinja")
 
 
 def absolute(path: str | Path) -> Path:
-    """A path that can be asked whether it exists. `~` before a name that is no user's is just a letter."""
+    """Makes a path absolute and expands `~`. A `~name` that names no user is kept as an ordinary name."""
     try:
         resolved = Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111
         resolved.stat()
@@ -46,7 +46,7 @@ def absolute(path: str | Path) -> Path:
 
 
 def open_text(path: Path) -> IO[str]:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte order mark, and with any line ending."""
+    """Opens a text file in UTF-8, UTF-16 or UTF-32, with or without a byte order mark, and with any line ending."""
     return as_text(path.open("rb"))
 
 
@@ -56,13 +56,13 @@ def as_text(stream: Any) -> IO[str]:
 
 
 def impostor(name: str | Path, start: bytes) -> Problem | None:
-    """What a file is instead, where its first bytes tell."""
+    """Recognises a wrong kind of file by its first bytes, such as a Git LFS pointer or a web page."""
     found = (words for pattern, words in _IMPOSTORS.items() if re.match(pattern, start, re.IGNORECASE))
     return next((Problem(f"{name} {what}.", fix) for what, fix in found), None)
 
 
 def damaged(path: Path, cause: str, fix: str) -> Refused:
-    """For a file that did not parse. What it really is says more than a parser's complaint."""
+    """The refusal for a file that did not parse. If it is really another kind of file, the refusal says so."""
     with path.open("rb") as stream:
         return Refused.because([impostor(path, stream.read(64)) or Problem(cause, fix)])
 
@@ -91,7 +91,7 @@ def read_text(path: Path, limit: int = limits.JSON_BYTES) -> str:
 
 
 def read_json_object(path: Path, limit: int = limits.JSON_BYTES) -> dict[str, Any]:
-    fix = "Mend it, or get the file again."
+    fix = "Correct it, or get the file again."
     too_deep = Refused(f"{path} is nested more than {limits.NESTING} deep.", fix)
     try:
         value = json.loads(read_text(path, limit))
@@ -113,7 +113,7 @@ def read_json_object(path: Path, limit: int = limits.JSON_BYTES) -> dict[str, An
 
 
 def as_plain_utf8(path: Path) -> bytes | None:
-    """A model's text file as transformers can read it; None if it already is, or is no text."""
+    """Re-encodes a model's text file as plain UTF-8 for transformers. None if it already is, or is not text."""
     if path.suffix not in _TEXT_ENDINGS and path.name not in ("merges.txt", "vocab.txt"):
         return None
     try:
@@ -126,7 +126,7 @@ def as_plain_utf8(path: Path) -> bytes | None:
 
 @contextmanager
 def readable_folder(files: Mapping[str, Path]) -> Iterator[Path]:
-    """The folder of these files; or a stand-in, if transformers would stumble over how one of them was saved."""
+    """Gives the folder of these files, or a temporary stand-in if one has an encoding that transformers rejects."""
     folder = next(iter(files.values())).parent
     recoded = {name: content for name, path in files.items() if (content := as_plain_utf8(path)) is not None}
     if not recoded:
@@ -160,7 +160,10 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def try_lock(path: Path, *, shared: bool = False) -> IO[bytes] | None:
-    """The open, locked file, or None if another process holds it. Closing it, or dying, lets go."""
+    """Opens and locks a file, or returns None if another process holds the lock.
+
+    The lock is released when the file is closed or the process dies.
+    """
     stream = path.open("a+b")
     try:
         fcntl.flock(stream, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
@@ -176,7 +179,7 @@ def state_folder() -> Path:
 
 
 def sync(*paths: Path) -> None:
-    """Wait until these files or folders are on the disk."""
+    """Waits until these files or folders are on the disk."""
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
         try:

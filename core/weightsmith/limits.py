@@ -1,4 +1,4 @@
-"""The most that weightsmith takes from a stranger's files. Each is several times what any published model needs."""
+"""The limits on untrusted input files. Each is several times what any published model needs."""
 
 RECIPE_BYTES = 2**20  # also with its aliases written out
 CONFIG_BYTES = 2**24

@@ -1,4 +1,4 @@
-"""Recipes as YAML files."""
+"""Reads and writes recipes as YAML files."""
 
 import os
 import re
@@ -33,7 +33,7 @@ def recipe_to_yaml(recipe: Recipe) -> str:
 
 
 def save_recipe(recipe: Recipe, path: str | Path) -> Path:
-    """Write a recipe file. An earlier recipe there is replaced; any other file is refused."""
+    """Writes a recipe file. An earlier recipe at that path is replaced; any other file is refused."""
     path = absolute(path)
     _require_replaceable(path)
     try:
@@ -64,10 +64,7 @@ def _is_in_an_output(path: Path) -> bool:
 
 
 def load_recipe(path: str | Path) -> Recipe:
-    """Read a recipe file, or the one in an output folder.
-
-    The `output` of that one is the folder, wherever it is now.
-    """
+    """Reads a recipe file, or the recipe in an output folder, whose `output` then becomes that folder."""
     path = absolute(path)
     if path.is_dir():
         path /= RECIPE_FILE
@@ -99,12 +96,15 @@ def _read(path: Path) -> Recipe:
 
 
 def _respaced(text: str) -> str:
-    """An editor indents with tabs, and a web page's spaces do not break. YAML takes neither for a space."""
+    """Replaces tabs and non-breaking spaces, which editors and web pages bring in and YAML does not take as spaces."""
     return re.sub(r"(?m)^[ \t\xa0]+|(?<=[:-])[\t\xa0]", lambda found: found[0].expandtabs(4).replace("\xa0", " "), text)
 
 
 class _Reader:
-    """Scalars stay strings for the schema to convert: YAML's own rules would make the revision 0123456 a number."""
+    """Reads YAML, and leaves its scalars as strings for the schema to convert.
+
+    YAML's own rules would make the revision 0123456 a number.
+    """
 
     def __init__(self, path: Path) -> None:
         self.places: dict[tuple[str, ...], str] = {(): str(path)}
@@ -136,7 +136,7 @@ class _Reader:
 
 
 def _beside(name: str, folder: Path) -> str:
-    """An input named by a relative path is looked for beside the recipe first."""
+    """Resolves an input's relative path, looking beside the recipe first."""
     if not os.path.exists(path := folder / name):  # noqa: PTH110 (it never raises)
         return name
     # A file keeps its own name: those of a Hub cache are links to blobs, whose names say nothing.

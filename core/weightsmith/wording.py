@@ -10,19 +10,19 @@ _LONGEST_LINE = 2000
 
 
 def printable(text: str) -> str:
-    """Text from a stranger's files, with whatever a terminal would obey spelt out instead."""
+    """Escapes the control characters in untrusted text, so that a terminal shows them and does not obey them."""
     return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def one_line(text: str) -> str:
-    """Printable, and unable to pass for several messages or to flood a screen."""
+    """Makes text printable and one bounded line, so that it cannot pass for several messages or flood a screen."""
     kept = _LONGEST_LINE // 2
     short = text if len(text) <= _LONGEST_LINE else f"{text[:kept]} [...] {text[-kept // 2 :]}"
     return printable(short).replace("\n", "\\n")
 
 
 def without_secrets(text: str) -> str:
-    """With Hub tokens, and the passwords in addresses, blanked out."""
+    """Blanks out Hub tokens, and the passwords in URLs."""
     return _SECRETS.sub("***", text)
 
 

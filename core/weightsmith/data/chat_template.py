@@ -41,7 +41,7 @@ class ChatRenderer:
         return []
 
     def text_of(self, chat: Chat) -> Text:
-        """A chat as text. A template marks where a chat ends, so no separator token goes between two of them."""
+        """Renders a chat as text. The template marks where it ends, so no separator token goes between two chats."""
         if self._render_chat is None:
             return self._joined(chat)
         text = self._rendered(chat)
@@ -66,10 +66,10 @@ class ChatRenderer:
         for messages in _spellings(chat.messages):
             try:
                 return self._render_chat(messages, chat.options)
-            except Exception as error:  # a template is a stranger's program, in a sandbox, and can fail in any way
+            except Exception as error:  # a template is untrusted code in a sandbox, and can fail in any way
                 errors.append(error)
         cause = f"The model's chat template rejects a conversation of {self._name}: {first_line(errors[0])}."
-        raise Refused(cause, "Mend that conversation's roles and tools, or give plain text.") from errors[0]
+        raise Refused(cause, "Correct that conversation's roles and tools, or give plain text.") from errors[0]
 
 
 def _spellings(messages: list[Message]) -> Iterator[list[Message]]:

@@ -16,7 +16,7 @@ _MEDIA_PARTS = ("image", "audio", "video", "file")
 
 
 def parsed(value: Any, place: str, fix: str) -> Any:
-    """The value that a string spells in JSON, which is how a table holds a list. Other values stay as they are."""
+    """Parses a string as JSON, which is how a table holds a list. Other values stay as they are."""
     if not isinstance(value, str):
         return value
     try:
@@ -34,7 +34,7 @@ def is_message(item: object) -> bool:
 
 
 def chat_of(items: list[Any], cells: Cells, columns: tuple[str, ...], place: str, *, is_pair: bool = False) -> Chat:
-    """A row's chat: these messages, with the system prompt, tools and template arguments of its other columns."""
+    """Builds a row's chat from its messages, and the system prompt, tools and template arguments in its columns."""
     messages = [_message(parsed(item, place, "Write each message as a JSON object."), place) for item in items]
     system = next((name for name in _SYSTEM_COLUMNS if isinstance(cells.get(name), str) and cells[name].strip()), None)
     if system and all(message["role"] != "system" for message in messages):
@@ -61,7 +61,8 @@ def pair_chat(cells: Cells, question: str, answer: str, place: str) -> Chat:
     ]
     reasoning = [name for name in REASONING_FIELDS if isinstance(cells.get(name), str) and not is_blank(cells[answer])]
     items[-1] |= {name: cells[name] for name in reasoning}
-    return chat_of(items, cells, (*["history"] * bool(history), *asked, *reasoning, answer), place, is_pair=True)
+    columns = (*asked, *reasoning, answer)
+    return chat_of(items, cells, ("history", *columns) if history else columns, place, is_pair=True)
 
 
 def _options(cells: Cells, place: str) -> tuple[dict[str, Any], list[str]]:

@@ -41,7 +41,7 @@ class DataFile:
 
     @property
     def compression(self) -> str | None:
-        """fsspec's name for it. That is the library that `datasets` decompresses with."""
+        """The name of the file's compression in fsspec, the library that `datasets` decompresses with."""
         from fsspec.utils import infer_compression
 
         found: str | None = infer_compression(self.path.name)
@@ -67,23 +67,23 @@ def file_documents(file: DataFile, column: str | None) -> Iterator[Document]:
 
 
 def start_of(file: DataFile) -> str:
-    """The start of a file's text. A file that holds no text is refused."""
+    """Reads the start of a file's text. A file that holds no text is refused."""
     with _bytes_of(file) as raw:
         start = raw.read(64)
-    if start and b"<" not in start and (problem := impostor(file.path, start)):  # a web page is fair text
+    if start and b"<" not in start and (problem := impostor(file.path, start)):  # HTML is valid calibration text
         raise Refused.because([problem])
     with _bytes_of(file) as raw, as_text(raw) as stream:
         text = stream.read(_START_LETTERS)
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        cause = f"{file.path} is a binary file, going by the NUL character in its line {line}."
+        cause = f"{file.path} is a binary file: it has a NUL character in its line {line}."
         raise Refused(cause, "Give text, a table, or a folder of them. If it is text, remove that character.")
     return text
 
 
 @contextmanager
 def _bytes_of(file: DataFile) -> Iterator[IO[bytes]]:
-    """The file's content, decompressed. Whatever goes wrong in reading it becomes a refusal."""
+    """Opens the file's content, decompressed. Any error in reading it becomes a refusal."""
     from fsspec.compression import compr
 
     try:
@@ -112,7 +112,8 @@ def _plain_text(stream: IO[str]) -> Iterator[Document]:
             if lines == _PIECE_LINES or letters >= _PIECE_LETTERS:
                 yield Text("".join(piece), continues)
                 piece, lines, letters, continues = [], 0, 0, True
-            piece.append("\n" * breaks * bool(piece or continues) + line.removesuffix("\n"))
+            gap = "\n" * breaks if piece or continues else ""
+            piece.append(gap + line.removesuffix("\n"))
             lines, letters, breaks = lines + 1, letters + len(line), 0
         breaks += line.endswith("\n")
     if (text := "".join(piece)).strip():

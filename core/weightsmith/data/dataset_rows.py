@@ -46,7 +46,7 @@ def dataset_documents(data: Data, access: HubAccess, *, shuffled: bool = False) 
                 )
             rows = (
                 (
-                    f"{settings.data}, {'shuffled ' * shuffled}row {number}",
+                    f"{settings.data}, {'shuffled ' if shuffled else ''}row {number}",
                     {k: without_nulls(v) for k, v in row.items()},
                 )
                 for number, row in enumerate(split, start=1)

@@ -80,7 +80,7 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
 
 
 def _main_data_files(files: list[DataFile]) -> list[DataFile]:
-    """The files of the ending with the most bytes, if the folder is mainly one of data and not of prose or code."""
+    """The data files whose ending has the most bytes, if the folder holds mainly data and not prose or code."""
     content = [file for file in files if not _PAPERWORK.fullmatch(file.path.name)]
     sizes = Counter[str]()
     for file in content:
@@ -91,7 +91,10 @@ def _main_data_files(files: list[DataFile]) -> list[DataFile]:
 
 
 def _chosen(files: list[DataFile], column: str | None) -> Listing:
-    """Among tables, each must be readable and a README is no data. Among prose or code, any text will do."""
+    """Chooses the files to read.
+
+    In a folder of tables, each must be readable and a README is skipped. In one of prose or code, any text is read.
+    """
     tables = [file for file in _main_data_files(files) if file.ending in TABLE_ENDINGS]
     if tables:
         files = [file for file in files if not _PAPERWORK.fullmatch(file.path.name)]

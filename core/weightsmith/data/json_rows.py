@@ -82,7 +82,7 @@ class _Values:
                 since = f" (in the value that starts at line {self.line})" if wrong != self.line else ""
                 raise Refused(f"{self._name}, line {wrong} is not valid JSON{since}: {error.msg}.", _FIX) from error
             except (ValueError, RecursionError) as error:
-                cause = f"{self._name}, line {self.line} is nested too deeply, or holds an endless number."
+                cause = f"{self._name}, line {self.line} is nested too deeply, or holds too long a number."
                 raise Refused(cause, _FIX) from error
             self._move_to(end)
             return value
@@ -98,7 +98,7 @@ class _Values:
 
 
 def _rows_of_list(items: Iterator[object], place: str) -> Rows:
-    """Each item is a row, except that token ids, or the messages of a chat, make one row together."""
+    """Reads a JSON list as rows, one for each item. A list of token ids or of chat messages is a single row."""
     for first in items:
         if type(first) is int or is_message(first):
             yield place, [first, *items]

@@ -62,7 +62,8 @@ def too_little(name: str, tokens: int) -> Refused:
 
 
 def columns_note(name: str, columns: list[str]) -> str:
-    return f"The text of {name} is read from the column{'s' * (len(columns) > 1)} {listed(map(repr, columns), 'and')}."
+    noun = "columns" if len(columns) > 1 else "column"
+    return f"The text of {name} is read from the {noun} {listed(map(repr, columns), 'and')}."
 
 
 def find_data(settings: Calibration) -> Data:

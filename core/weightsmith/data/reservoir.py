@@ -27,7 +27,7 @@ def passages(documents: Iterable[Document], tokens: int) -> Iterator[Document]:
 
 
 def random_sample(documents: Iterable[Document], tokens: int, fewest: int, chance: random.Random) -> list[Document]:
-    """At least `fewest` documents that hold about this many tokens, in their order. Each is equally likely.
+    """Samples at least `fewest` documents that hold about `tokens` tokens, uniformly, and keeps their order.
 
     Every document draws a random number, and those with the highest are kept, so only the sample is ever in memory.
     """

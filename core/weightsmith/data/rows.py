@@ -20,7 +20,7 @@ _ROWS_JUDGED, _LABEL_LETTERS = 50, 20
 
 
 class UnclearColumn(Refused):
-    """The rows do not tell which column holds the text, so the user has to name it."""
+    """The error for rows that do not show which column holds the text. The user has to name it."""
 
 
 def columns_to_read(names: Collection[str], column: str | None) -> list[tuple[str, ...]]:
@@ -41,7 +41,7 @@ def cells_of(row: Mapping[Any, Any], column: str | None) -> dict[str, Any]:
 
 
 def documents_in(rows: Rows, column: str | None, name: str) -> Iterator[Document]:
-    """The documents of one file or dataset, once its first rows have shown that the column is beyond doubt."""
+    """Yields the documents of one file or dataset, after checking on its first rows that the text column is clear."""
     first = list(islice(rows, _ROWS_JUDGED))
     if not column:
         _refuse_unclear_column([cells_of(row, None) for _, row in first if isinstance(row, Mapping)], name)
@@ -56,7 +56,7 @@ def without_nulls(value: Any) -> Any:
 
 
 def _refuse_unclear_column(rows: list[dict[str, Any]], name: str) -> None:
-    """A column's name is not trusted if another column holds more text, or if its own cells are mere labels."""
+    """Refuses a column that was picked by its name, if it holds only labels or another column holds more text."""
     names = dict.fromkeys(name for row in rows for name in row)
     ways = columns_to_read(names, None)
     if not ways or len(ways[0]) > 1 or (chosen := ways[0][0]) in _SURE_COLUMNS:
@@ -117,12 +117,15 @@ def _are_objects(items: Iterable[object]) -> bool:
 
 
 def _spells_object(item: object) -> bool:
-    """Whether this is an object as a Parquet column of JSON holds it."""
+    """Whether this is a JSON object in the form that a Parquet column of JSON gives it."""
     return isinstance(item, str) and item.startswith("{")
 
 
 def _pair_document(cells: Cells, question: str, answer: str, *, place: str) -> Document:
-    """A prompt and its completion are joined as they stand, as trainers join them. Other pairs become a chat."""
+    """Makes one document of a question and its answer.
+
+    A prompt and its completion are joined as they stand, as trainers join them. Other pairs become a chat.
+    """
     asked, answered = cells[question], cells[answer]
     if any(isinstance(cell, list) and any(map(is_message, cell)) for cell in (asked, answered)):
         before, after = _turns(asked, "user"), _turns(answered, "assistant")

@@ -42,7 +42,7 @@ def documents_of(data: Data, access: HubAccess) -> Iterator[Document]:
 
 @dataclass
 class Reading:
-    """What came to light while some data was read."""
+    """What was learnt about the data while reading it, such as which columns were used."""
 
     renderer: ChatRenderer | None = None
     columns: dict[str, None] = field(default_factory=dict)  # in the order of their first use

@@ -59,7 +59,9 @@ def load_tokenizer(model: Model, *, trust_remote_code: bool) -> Tokenizer:
     has_plain_form = not is_derived and ("tokenizer.json" in files or "vocab.json" in files)
     reads_raw = raw is not None and raw.file in files and not (has_plain_form or (has_code and trust_remote_code))
     if has_code and not (trust_remote_code or has_plain_form or reads_raw):
-        cause = f"The tokenizer of {repository.name} is Python code from its publisher, which is not run unasked."
+        cause = (
+            f"The tokenizer of {repository.name} is Python code from its publisher, which runs only if you allow it."
+        )
         raise Refused(
             cause, "Read it and add --trust-remote-code; or give --tokenizer; or use --no-verify and rows of input_ids."
         )

@@ -36,7 +36,10 @@ def known_cards() -> dict[str, Card]:
 
 
 def card_named(gpu: str) -> Card:
-    """`H100`, `NVIDIA A100-SXM4-40GB`, `sm90`, `9.0` or `sm89 24GB`. What the name does not tell is None."""
+    """Finds the card for a name such as `H100`, `NVIDIA A100-SXM4-40GB`, `sm90`, `9.0` or `sm89 24GB`.
+
+    Any field that the name does not determine is None.
+    """
     text = gpu.lower().strip()
     said, card = _words(text), Card(gpu)
     whole = [known for known in known_cards().values() if _words(known.name) <= said]

@@ -1,4 +1,4 @@
-"""The tables of facts that go out of date, each a TOML file, with the user's own file laid over them."""
+"""Loads the TOML tables of facts that go out of date, and applies the user's overrides to them."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from ..wording import listed
 Row = TypeVar("Row")
 STRICT = ConfigDict(extra="forbid")
 _SECTIONS = ("gpus", "runtimes", "limits", "formats", "sources")
-_SEE_DOCS = "Mend it as docs/serving.md shows, or move the file away."
+_SEE_DOCS = "Correct it as docs/serving.md shows, or move the file away."
 
 
 def overrides_path() -> Path | None:
@@ -61,7 +61,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _laid_over(below: Any, above: Any) -> Any:
-    """Key by key, whatever their letter case. `false` takes a whole entry away."""
+    """Merges `above` into `below` key by key, in any letter case. A value of `false` removes a whole entry."""
     if not (isinstance(below, dict) and isinstance(above, dict)):
         return above
     merged, spellings = dict(below), {key.lower(): key for key in below}

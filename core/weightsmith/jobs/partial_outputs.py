@@ -1,4 +1,4 @@
-"""What stopped jobs left on the disk."""
+"""Finds the partial outputs that stopped jobs left on the disk."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Leftover:
 
 
 def leftovers() -> list[Leftover]:
-    """Those of the recorded jobs, and any in the current folder."""
+    """Lists the partial outputs of the recorded jobs, and any in the current folder."""
     from ..output_folder import staging_folder
 
     recorded = (Path(job.facts["output"]) for job in list_jobs())
@@ -49,5 +49,8 @@ def leftovers() -> list[Leftover]:
 
 
 def _outputs_in_work() -> set[Path]:
-    """A job that resumes locks its partial output only once it has planned and loaded its libraries."""
+    """The outputs of the jobs that are running.
+
+    Their locks are not enough to tell: a job that resumes takes its lock only after planning and loading its libraries.
+    """
     return {Path(job.facts["output"]) for job in list_jobs() if job.is_alive}

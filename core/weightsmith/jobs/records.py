@@ -1,4 +1,4 @@
-"""A job's folder, as any terminal sees it: list, follow, cancel."""
+"""Reads the records of jobs, so that any terminal can list, follow and cancel them."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class Job:
 
     @property
     def is_here(self) -> bool:
-        """A home folder may be shared among machines."""
+        """Whether the job was started on this machine. A home folder may be shared among machines."""
         return bool(self.facts["host"] == socket.gethostname())
 
     @property
@@ -68,7 +68,7 @@ class Job:
 
     @property
     def ending(self) -> Ended | None:
-        """None while it runs."""
+        """The job's last event, or None while it runs."""
         was_alive = self.is_alive  # asked first: a job may end between the two looks
         last = _parsed(self.event_lines()[-1:])
         return last[0] if last and isinstance(last[0], Ended) else None if was_alive else self.stopped()
@@ -79,7 +79,7 @@ class Job:
 
     @property
     def formats(self) -> list[str]:
-        """Those that it compares; none for a conversion."""
+        """The formats that the job compares. A conversion has none."""
         return list(self.facts.get("formats", ()))
 
     def comparison(self) -> list[Measured]:
@@ -88,14 +88,14 @@ class Job:
         return [Measured.model_validate(row) for row in read_json_object(self.folder / COMPARISON_FILE)["rows"]]
 
     def event_lines(self, start: int = 0) -> list[bytes]:
-        """The whole ones from that byte on. Another terminal may have forgotten the job."""
+        """The complete lines of the event file from byte `start` on. Another terminal may have deleted the record."""
         with suppress(FileNotFoundError), self.events_path.open("rb") as stream:
             stream.seek(start)
             return [line for line in stream if line.endswith(b"\n")]
         return []
 
     def log_tail(self) -> list[str]:
-        """The last lines that its libraries printed, and the traceback of a failure."""
+        """The last lines of the job's log: what its libraries printed, and the traceback of a failure."""
         with suppress(OSError), self.log_path.open("rb") as stream:
             stream.seek(max(0, self.log_path.stat().st_size - _TAIL_BYTES))
             return [line for line in stream.read().decode(errors="replace").splitlines() if line.strip()]
@@ -106,7 +106,7 @@ class Job:
         return {"id": self.id, "state": self.state, **shown}
 
     def follow(self) -> Iterator[Event]:
-        """Every event from the first, as they come, up to and including `Ended`."""
+        """Yields every event from the first, as they come, up to and including `Ended`."""
         reader = EventReader(self)
         while True:
             for event in reader.read():
@@ -116,7 +116,7 @@ class Job:
             time.sleep(_POLL_SECONDS)
 
     def cancel(self) -> None:
-        """Stop the job, and wait until it has. What it finished stays, for the same recipe to resume from."""
+        """Stops the job and waits for it to end. Its finished layers stay, so the same recipe resumes."""
         if (state := self.state) != "running":
             raise Refused(f"Job {self.id} is not running: it is {state}.", "See 'weightsmith jobs'.")
         if not self.is_here:
@@ -133,7 +133,7 @@ class Job:
                 time.sleep(_POLL_SECONDS)
 
     def forget(self) -> None:
-        """Remove the record. The output stays."""
+        """Removes the job's record. The output stays."""
         if self.is_alive:
             raise Refused(f"Job {self.id} is running.", "Cancel it first.")
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -142,7 +142,8 @@ class Job:
         state: Literal["cancelled", "interrupted"] = (
             "cancelled" if (self.folder / "cancelled").exists() else "interrupted"
         )
-        return Ended(state, 130, f"{state.capitalize()}." + " The same command resumes it." * (not self.formats))
+        hint = "" if self.formats else " The same command resumes it."
+        return Ended(state, 130, f"{state.capitalize()}.{hint}")
 
 
 class EventReader:
@@ -164,7 +165,10 @@ class EventReader:
 
 
 def _parsed(lines: list[bytes]) -> list[Event]:
-    """A crash can leave half a line, and a newer weightsmith can write events that this one does not know."""
+    """Parses lines into events, and skips any that it cannot read.
+
+    A crash can leave half a line, and a newer weightsmith can write events that this one does not know.
+    """
     events = []
     for line in lines:
         with suppress(ValueError, KeyError, TypeError, AttributeError):
@@ -173,7 +177,7 @@ def _parsed(lines: list[bytes]) -> list[Event]:
 
 
 def list_jobs() -> list[Job]:
-    """Oldest first. A damaged record is passed over, so that it cannot hide the others."""
+    """Lists the recorded jobs, oldest first. A damaged record is skipped, so that it cannot hide the others."""
     found = []
     for job in (Job(path.parent) for path in jobs_folder().glob("*/job.json")):
         with suppress(Refused):
@@ -190,7 +194,10 @@ def is_held(lock: Path) -> bool:
 
 
 def _has_open(pid: int, file: Path) -> bool:
-    """Containers can share a host name and a home folder, while one number means another process in each."""
+    """Whether the process has this file open, which shows that it is the job's.
+
+    A pid alone is not enough: containers can share a host name and a home folder, but not their pids.
+    """
     import psutil
 
     with suppress(psutil.Error):
@@ -199,7 +206,7 @@ def _has_open(pid: int, file: Path) -> bool:
 
 
 def find_job(job_id: str | None = None) -> Job:
-    """By id, or by the start of one. With none: the newest job that is running, or else the newest."""
+    """Finds a job by its id or a prefix of it. With no id, it takes the newest running job, or else the newest."""
     jobs = [job for job in list_jobs() if job.id.startswith((job_id or "").lower())]
     if not jobs:
         raise Refused(f"There is no job {job_id}." if job_id else "There are no jobs yet.", "See 'weightsmith jobs'.")

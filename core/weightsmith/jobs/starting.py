@@ -38,7 +38,10 @@ def start_detached(
     formats: Sequence[str] = (),
     save_recipe: str | None = None,
 ) -> Job:
-    """Run in a session of its own, so that closing the terminal does not stop it. With `formats`, it compares those."""
+    """Starts a job in a process session of its own, so that closing the terminal does not stop it.
+
+    With `formats`, the job compares those formats and converts nothing.
+    """
     job, recipe, lock = _create(recipe, writes=not formats)
     options = json.dumps(
         asdict(access) | {"token": None, "overwrite": overwrite, "formats": formats, "save_recipe": save_recipe}
@@ -69,7 +72,7 @@ def run_here(
     on_event: Listener = ignore,
     save_recipe: str | None = None,
 ) -> tuple[Job, Ended]:
-    """Run in this process, recorded so that other terminals can list, follow and cancel it."""
+    """Runs a job in this process, and records it so that other terminals can list, follow and cancel it."""
     job, recipe, lock = _create(recipe)
     with lock:
         _announce(job, recipe, os.getpid(), access, overwrite=overwrite)
@@ -85,7 +88,7 @@ def work(
     formats: Sequence[str] = (),
     save_recipe: str | None = None,
 ) -> Ended:
-    """Do a job whose lock this process holds. Whatever happens, its last event says so."""
+    """Does a job whose lock this process holds. However it ends, its last event says how."""
     with job.events_path.open("ab", buffering=0) as events, _stop_signals() as received:
 
         def record(event: Event) -> None:
@@ -116,7 +119,9 @@ def _stop_signals() -> Iterator[list[int]]:
         received.append(number)
         raise KeyboardInterrupt
 
-    heeded = (signal.SIGTERM, *[signal.SIGINT] * (signal.getsignal(signal.SIGINT) != signal.SIG_IGN))
+    heeded = [signal.SIGTERM]
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        heeded.append(signal.SIGINT)
     before = {number: signal.signal(number, interrupt) for number in heeded}
     try:
         yield received
@@ -153,7 +158,10 @@ def _carry_out(
 
 
 def _without_tokens(text: str, access: HubAccess) -> str:
-    """A library may quote one. A private hub's does not look like the Hub's, so it is looked for as it is."""
+    """Blanks out Hub tokens, which a library's error may quote.
+
+    A private hub's token does not match the usual pattern, so the token in use is also searched for literally.
+    """
     text = without_secrets(text)
     for token in filter(None, (access.token, os.environ.get("HF_TOKEN", "").strip())):
         text = text.replace(token, "***") if len(token) >= _SHORTEST_TOKEN else text
@@ -166,7 +174,7 @@ def _recording() -> Iterator[None]:
         yield
     except OSError as error:
         cause = f"Cannot record the job in {jobs_folder()}: {error.strerror}."
-        raise Refused(cause, "Set XDG_STATE_HOME to a folder that you may write to, on a disk with room.") from error
+        raise Refused(cause, "Set XDG_STATE_HOME to a writable folder, on a disk with free space.") from error
 
 
 def _create(recipe: Recipe, *, writes: bool = True) -> tuple[Job, Recipe, IO[bytes]]:
@@ -187,14 +195,14 @@ def _create(recipe: Recipe, *, writes: bool = True) -> tuple[Job, Recipe, IO[byt
 
 
 def _whole_path(name: str) -> str:
-    """A job's record has whole paths, so that the job can be resumed from another folder."""
+    """Makes a local path absolute for the job's record, so that the job can be resumed from another folder."""
     return str(Path(name).absolute()) if os.path.lexists(name) else name
 
 
 def _announce(
     job: Job, recipe: Recipe, pid: int, access: HubAccess, *, overwrite: bool, formats: Sequence[str] = ()
 ) -> None:
-    """From here on the job is listed."""
+    """Writes the job's record. From then on the job is listed."""
     facts = recipe.model_dump(include={"model", "format", "output"})
     facts |= {"started": time.time(), "host": socket.gethostname(), "pid": pid, "overwrite": overwrite}
     facts |= {"cache_dir": access.cache_dir, "offline": access.is_offline}

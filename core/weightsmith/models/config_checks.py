@@ -1,4 +1,4 @@
-"""What no config may say, whatever its family. transformers would object too, but only once the job is under way."""
+"""Checks that apply to every config. transformers would object too, but only once the job is under way."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -7,7 +7,7 @@ from typing import Any
 from .. import limits
 from ..errors import Refused
 
-MEND = "Mend it, or get the file again."
+MEND = "Correct it, or get the file again."
 _LARGEST = {
     r"(n|num)_(\w+_)?layers?|(\w+coder_)?layers|depth": limits.LAYERS,
     r"(moe_)?(n|num)_(\w+_)?experts": limits.EXPERTS,
@@ -50,7 +50,9 @@ _RULES: dict[str, _Rule] = {
 
 def bad_value(key: str, value: object, expected: str) -> Refused:
     shown = repr(value)
-    return Refused(f"config.json has {key} = {shown[:80]}{'...' * (len(shown) > 80)}.", f"It must be {expected}.")
+    return Refused(
+        f"config.json has {key} = {shown[:80]}{'...' if len(shown) > 80 else ''}.", f"It must be {expected}."
+    )
 
 
 def require_at_most(limit: int, count: int, what: str) -> None:
@@ -59,7 +61,10 @@ def require_at_most(limit: int, count: int, what: str) -> None:
 
 
 def refuse_oversized(config: Mapping[str, Any]) -> None:
-    """By the usual names, in any section, so that it holds for the models that no family declares."""
+    """Refuses a config whose counts exceed the limits.
+
+    It looks for the usual key names in every section, so that it also covers traced models.
+    """
     for key, value in config.items():
         if isinstance(value, dict):
             refuse_oversized(value)
@@ -69,7 +74,7 @@ def refuse_oversized(config: Mapping[str, Any]) -> None:
 
 
 def refuse_bad_settings(config: Mapping[str, Any]) -> None:
-    """The settings that all families have, and that change no size."""
+    """Refuses bad values of the settings that all families have and that change no size."""
     for names, (holds, expected) in _RULES.items():
         for key in filter(re.compile(names).fullmatch, config):
             if not holds(config[key]):

@@ -14,9 +14,10 @@ from .config_checks import bad_value
 
 @dataclass(frozen=True)
 class Config:
-    """A family passes each default that transformers' config class would fill in, since planning cannot import it.
+    """A typed view of config.json, which refuses a value of the wrong type.
 
-    Where a setting has several spellings, `keys` holds them all, separated by spaces; the first that is set wins.
+    A family passes each default that transformers' config class would fill in, since planning cannot import it. Where a
+    setting has several spellings, `keys` holds them all, separated by spaces; the first that is set wins.
     """
 
     values: Mapping[str, Any]
@@ -56,7 +57,7 @@ class Config:
         return self.values.get(key) is not None
 
     def with_defaults(self, **defaults: Any) -> "Config":
-        """A key that is there and null stays null, as it does in transformers."""
+        """Fills in the missing keys. A key that is present and null stays null, as it does in transformers."""
         return Config(defaults | dict(self.values))
 
     def translated(self, model_type: str, class_name: str, **settings: Any) -> "Config":
@@ -65,7 +66,7 @@ class Config:
         return Config({"architectures": [class_name], "model_type": model_type, **kept, **settings})
 
     def require(self, family: str, **needed: Any) -> None:
-        """Settings whose other values would make it a model that we do not compute."""
+        """Refuses a config that sets any of these keys to another value, since that model is not supported."""
         for key, value in needed.items():
             if self.has(key) and self.values[key] != value:
                 cause = f"config.json has {key} = {self.values[key]!r}, and {family} is supported only with {value!r}."
@@ -92,7 +93,7 @@ class Family:
     classes: tuple[str, ...]
     describe: Callable[[Config], Architecture]
     runtimes: frozenset[RuntimeName]  # those that have this architecture
-    # Which of the families with one model_type this is, by the config or else by `--variant`.
+    # Tells apart the families that share a model_type. `--variant` overrides it.
     recognises: Callable[[Config], bool] = lambda config: True
     variant: VariantName | None = None
     native: "Family | None" = None  # what it can be written as, for the runtimes that lack it

@@ -1,4 +1,4 @@
-"""Formats and TP x PP layouts side by side, and which to choose for the GPUs that will serve."""
+"""Compares formats and TP x PP layouts, and recommends one for the GPUs that will serve."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ MANY_REQUESTS = 8  # from here on arithmetic limits the speed, and no longer the
 GPUS_IN_A_MACHINE = 8
 _USUAL_COUNTS = (1, 2, 3, 4, 8, 16, 32)
 _MOST_TP, _MOST_PP = 16, 8
-_FILE_MARGIN = 1.02  # for headers, padding and smoothing factors; the full plan knows them exactly
+_FILE_MARGIN = 1.02  # for headers, padding and pre-quant scales; the full plan knows them exactly
 _USUAL_GIB = 80  # of a GPU, while none is named
 
 
@@ -47,7 +47,7 @@ def title_of(format: FormatChoice) -> str:
 
 
 def kept_format(recipe: Recipe, model: Model) -> FormatChoice | None:
-    """That of a source which is one of our own quantized outputs. It is only laid out anew."""
+    """The format of a source that weightsmith has already quantized. Such a source is only repacked."""
     open_ended = Recipe(model=recipe.model, dequantize=recipe.dequantize)
     return inherited(open_ended, model).format if keeps_numbers(open_ended, model) else None
 
@@ -58,7 +58,7 @@ def tradeoffs() -> dict[str, Tradeoff]:
 
 @dataclass(frozen=True)
 class Offer:
-    """One format in one layout."""
+    """One format in one TP x PP layout, as an option to show or recommend."""
 
     plan: Resolution  # without its files
 
@@ -101,7 +101,7 @@ class Offer:
 
     @property
     def kernel(self) -> Verdict:
-        """Taken to be there while no GPU is known."""
+        """Whether the runtime has a kernel for this format on the GPU. With no GPU known, it is assumed to."""
         capability = capability_of(self.recipe.gpu)
         return self.support.on(capability) if self.support and capability else "yes"
 
@@ -113,12 +113,12 @@ class Offer:
 
     @property
     def shortfall(self) -> int:
-        """0 where it fits, or no GPU is named; 1 where it is tight; 2 where it is too big."""
+        """Ranks the fit: 0 if it fits or no GPU is named, 1 if it is tight, and 2 if it is too big."""
         return (None, "fits", "tight", "too big").index(self.footprint.verdict or "fits") - 1
 
     @property
     def memory(self) -> str:
-        """The verdict as a sentence."""
+        """The memory that each GPU needs and whether it fits, as a sentence."""
         stage, capacity = self.footprint.fullest, self.footprint.capacity
         parts = f"{size(stage.weights)} weights + {size(stage.cache)} KV cache + {size(stage.reserve)} reserve"
         needs = f"{'The fullest GPU' if self.recipe.pp > 1 else 'Each GPU' if self.gpus > 1 else 'The GPU'} needs about"
@@ -169,7 +169,10 @@ def _for_usual_gpus(offers: list[Offer]) -> Recommendation | None:
 
 
 class Adviser:
-    """`recipe` is as the user gave it: a choice that a plan filled in for one format may not suit the next."""
+    """Makes offers and recommendations for one model.
+
+    `recipe` is as the user gave it, because a choice that a plan filled in for one format may not suit the next.
+    """
 
     def __init__(self, recipe: Recipe, model: Model) -> None:
         self.recipe = recipe.model_copy(update={"format": inherited(recipe, model).format})
@@ -189,7 +192,7 @@ class Adviser:
         return [self.offer(name) for name in FORMATS]
 
     def mix(self) -> Mixing:
-        """`auto` with the recipe's own budget; or else with the most that fits the GPUs."""
+        """Plans `--format auto` with the recipe's own budget, or else with the largest that fits the GPUs."""
         own = self.recipe.format == "auto" and bool(self.recipe.max_size or self.recipe.layer_formats or self.kept)
         offer = self.offer() if own else self._mix_within(1)
         if offer.problems:
@@ -210,11 +213,11 @@ class Adviser:
         return Offer(resolve(trial, self.model, only_problems=True))
 
     def worth_comparing(self) -> list[FormatChoice]:
-        """Those that could be recommended, without the floats that they are measured against."""
+        """The formats that could be recommended, without the floats that they are measured against."""
         return [name for name in self._candidates if name != "full_prec" and not self.offer(name).problems]
 
     def sizes(self, owned: int | None = None) -> list[tuple[int, int]]:
-        """TP and PP for the usual counts of GPUs, and the `owned` one. Fewest GPUs first, and then the fastest."""
+        """The (TP, PP) pairs for the usual GPU counts and the `owned` one, by fewest GPUs and then by speed."""
         heads, layers = self.model.architecture.heads, self.model.architecture.layers
         dividing = {tp for tp in range(1, _MOST_TP + 1) if heads % tp == 0}
         counts = {*_USUAL_COUNTS, *dividing, owned or 1}
@@ -235,14 +238,14 @@ class Adviser:
         return [offer.recipe.format for offer in sure or working]
 
     def best_format(self, tp: int | None = None, pp: int | None = None) -> Offer:
-        """The best that fits; or else what comes nearest; or else one with the reason why nothing works."""
+        """Picks the best format that fits, or else the nearest to fitting, or else one that says why none works."""
         working = []
         for name in self._candidates:
             offer = self.offer(name, tp, pp)
             if not offer.problems and not offer.shortfall:
                 return offer
             working += [] if offer.problems else [offer]
-            if self.model.architecture.heads % offer.recipe.tp:  # no other format mends that
+            if self.model.architecture.heads % offer.recipe.tp:  # no other format would fix that
                 break
         tight = [offer for offer in working if offer.shortfall == 1]
         smallest = sorted(working, key=lambda offer: offer.footprint.fullest.total)
@@ -265,7 +268,8 @@ class Adviser:
     def _passed_over(self, best: Offer) -> Iterator[str]:
         names = self._candidates[: self._candidates.index(best.recipe.format)]
         if larger := [self.offer(name).title for name in names if not self.offer(name).problems]:
-            yield f"{listed(larger, 'and')} would not fit {self._where(best)}{' with room' * best.shortfall}."
+            room = " with room" if best.shortfall else ""
+            yield f"{listed(larger, 'and')} would not fit {self._where(best)}{room}."
         first = self.offer(min((t for t in tradeoffs().values() if t.rank), key=lambda t: t.rank or ()).name)
         if first.recipe.format not in self._candidates:
             runtime = RUNTIMES[first.plan.runtime].title if first.plan.runtime else "This target"
@@ -280,12 +284,12 @@ class Adviser:
         return f"{offer.gpus} x {self.recipe.gpu}"
 
     def layouts(self, format: FormatChoice | None = None, owned: int | None = None) -> list[Offer]:
-        """In that format; or each in the best format that fits it."""
+        """Makes an offer for each TP x PP layout, in the given format or else in the best that fits the layout."""
         sizes = self.sizes(owned)
         return [self.offer(format, tp, pp) if format else self.best_format(tp, pp) for tp, pp in sizes]
 
     def recommended_layout(self, format: FormatChoice | None = None, owned: int | None = None) -> Recommendation | None:
-        """The fewest GPUs that hold the best format; among the `owned` ones, if any format fits those."""
+        """Picks the fewest GPUs that hold the best format, and no more than `owned` if any format fits those."""
         working = [offer for offer in self.layouts(format, owned) if not offer.problems]
         if not working:
             return None

@@ -1,4 +1,4 @@
-"""`--format auto`: which formats may stand side by side, and how a budget is shared among the linears."""
+"""Plans `--format auto`: which formats can be mixed, and how a budget is shared among the linears."""
 
 import heapq
 from collections.abc import Iterator, Mapping
@@ -59,7 +59,7 @@ def loadable_mixes(recipe: Recipe, model: Model) -> Iterator[tuple[RuntimeName, 
     is_blackwell = (capability_of(recipe.gpu) or 0) >= _FIRST_BLACKWELL
     names = candidate_runtimes(recipe)
     for name in names:
-        for ladder in dict.fromkeys((_FLOAT_LADDER,) * is_blackwell + _LADDERS):
+        for ladder in dict.fromkeys((_FLOAT_LADDER, *_LADDERS) if is_blackwell else _LADDERS):
             fits = [Fit(RUNTIMES[name], recipe.changed(format=rung), model, is_mix=True) for rung in ladder]
             common = [target for target in fits[0].targets if all(target in fit.targets for fit in fits)]
             if common and not TARGETS[common[0]].is_split and not any(fit.obstacle for fit in fits):
@@ -85,11 +85,14 @@ class Mix:
         return found
 
     def rungs(self, group: Group) -> Ladder:
-        """Not every runtime takes experts in floats beside quantized ones."""
+        """The formats that a group may take.
+
+        Experts cannot stay in floats, since not every runtime loads such a mix.
+        """
         return self.ladder[:-1] if group.has_experts else self.ladder
 
     def problems(self) -> Iterator[Problem]:
-        """With the choices that the recipe lists, or else with its budget."""
+        """Checks the recipe's `layer_formats` against the model, or its budget if it lists none."""
         chosen, fix = self.request.recipe.layer_formats, "Remove layer_formats from the recipe to search again."
         if not chosen:
             if (budget := self.request.recipe.max_size or 0) < self.smallest:
@@ -107,7 +110,10 @@ class Mix:
                 yield Problem(f"{group.names[0]} can only be {listed(self.rungs(group))} here.", fix)
 
     def within(self, budget: int, losses: Losses | None = None) -> dict[str, FormatName]:
-        """Without `losses` all linears count alike, which gives the size but not the choice."""
+        """Chooses each linear's format so that the weight files fit into `budget` bytes.
+
+        Without `losses` all linears count alike, which estimates the size but is not a useful choice.
+        """
         room = budget - self.smallest
         while (excess := self._lay_out(rung := self._filled(room, losses)).weight_bytes - budget) > 0:
             room = min(room, sum(self._cost(group, 0, rung[group]) for group in self.groups)) - excess  # by the headers
@@ -117,7 +123,7 @@ class Mix:
         return self._bytes[self.ladder[after]][group] - self._bytes[self.ladder[before]][group]
 
     def _filled(self, room: int, losses: Losses | None) -> dict[Group, int]:
-        """Raise whichever group sheds the most loss for each byte, until nothing more fits."""
+        """Upgrades the group that saves the most loss for each byte, again and again until `room` is spent."""
         rung = dict.fromkeys(self.groups, 0)
 
         def offers(number: int) -> Iterator[tuple[float, int, int, int]]:
@@ -140,7 +146,7 @@ class Mix:
         return rung
 
     def uniform(self, name: FormatName) -> tuple[Request, Layout]:
-        """With that format for every group."""
+        """The request and the layout in which every group has this format."""
         rungs = dict.fromkeys(self.groups, self.ladder.index(name))
         return self.request.changed(layer_formats=self._named(rungs)), self._lay_out(rungs)
 

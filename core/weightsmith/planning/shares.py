@@ -21,7 +21,10 @@ def quantized_parameters(architecture: Architecture, layout: Layout) -> int:
 
 
 def share_problems(architecture: Architecture, recipe: Recipe) -> Iterator[Problem]:
-    """Embeddings and vision towers stay in floats with every tool, so this counts the layers' weights alone."""
+    """Refuses a conversion that would leave most of the layers' weights in floats.
+
+    Embeddings and vision towers stay in floats with every tool, so they are not counted.
+    """
     if recipe.format == "full_prec":
         return
     blocks = list(map(architecture.layer_block, range(architecture.layers)))

@@ -1,4 +1,4 @@
-"""Files that are not files on disk: a stretch of another, or bytes that come from elsewhere."""
+"""Seekable streams that are not files on disk: a part of another file, or bytes that come from elsewhere."""
 
 import io
 from typing import IO, Any
@@ -39,5 +39,5 @@ class _Window(View):
 
 
 def window(whole: IO[bytes], start: int, size: int) -> IO[bytes]:
-    """A stretch of a file as a file of its own. Closing it closes the whole."""
+    """Presents `size` bytes of a file, from `start` on, as a file of their own. Closing it closes the whole file."""
     return io.BufferedReader(_Window(whole, start, size))

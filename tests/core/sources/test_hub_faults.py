@@ -55,7 +55,7 @@ def refusal(name=NAME, revision=None, **settings):
         ({"status": 401, "headers": {"X_Error_Code": "GatedRepo"}}, "gated, and you are not logged in"),
         ({"status": 403, "headers": {"X_Error_Code": "GatedRepo"}}, "your account has not been given access"),
         ({"status": 403, "headers": {"X_Error_Message": "Access to this resource is disabled."}}, "has disabled"),
-        ({"status": 403}, "status 403. Use a token that may read it"),
+        ({"status": 403}, "status 403. Use a token with read access"),
         ({"status": 404, "headers": {"X_Error_Code": "RepoNotFound"}}, "the Hub does not have it"),
         ({"status": 429, "headers": {"RateLimit": '"api";r=0;t=240'}}, "limiting your requests.* in 240 seconds"),
         ({"status": 503}, "answered 503"),

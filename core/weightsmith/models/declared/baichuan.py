@@ -1,4 +1,4 @@
-"""Baichuan 1 and 2. The 7B models compute what Llama does; the 13B ones have ALiBi in place of rotation."""
+"""Baichuan 1 and 2. The 7B models compute what Llama does; the 13B ones have ALiBi in place of RoPE."""
 
 from dataclasses import replace
 from functools import partial
@@ -36,7 +36,7 @@ def _describe(generation: int, has_alibi: bool, config: Config) -> DeclaredArchi
 
 
 def _variant_of(config: Config) -> str:
-    """No setting says ALiBi, but only the rotary models have a number of positions."""
+    """Tells which Baichuan a config describes. No setting says ALiBi, but only RoPE models state their positions."""
     generation = 1 + (config.count("vocab_size", 64000) >= _SMALLEST_SECOND_VOCABULARY)
     has_alibi = config.count("hidden_size", 4096) == 5120 or not config.has("max_position_embeddings")
     return f"v{generation}_{13 if has_alibi else 7}b"

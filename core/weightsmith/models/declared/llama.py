@@ -75,7 +75,7 @@ def _describe_mistral(config: Config) -> DeclaredArchitecture:
 
 
 def as_llama(config: Config) -> Config:
-    """For the remote-code families that kept Llama's settings."""
+    """Translates the config of a remote-code family that kept Llama's settings into Llama's own."""
     kept = (
         *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size", "hidden_act"),
         *(

@@ -81,7 +81,7 @@ class _Parts(nn.Module):
 
 
 class _StackedExperts(nn.Module):
-    """The place of the experts, with their activation under the name that transformers gives it."""
+    """A stand-in for a layer's experts. It holds their activation under the name that transformers gives it."""
 
     def _apply_gate(self, both: Tensor) -> Tensor:
         activated, linear = both.chunk(2, dim=-1)
@@ -142,7 +142,10 @@ class _Layer(_Parts):
 
 
 def _rotated(heads: Tensor, angles: Tensor) -> Tensor:
-    """`angles` is [positions, parts of a head, pairs]. Within each part, the first half pairs with the second."""
+    """Applies RoPE to the heads, by `angles` [positions, parts of a head, pairs].
+
+    Within each part, the first half pairs with the second.
+    """
     _, parts, pairs = angles.shape
     width, cos, sin = parts * 2 * pairs, angles.cos(), angles.sin()
     first, second = torch.unflatten(heads[..., :width], -1, (parts, 2, pairs)).unbind(-2)
@@ -151,7 +154,10 @@ def _rotated(heads: Tensor, angles: Tensor) -> Tensor:
 
 
 def _alibi_slopes(heads: int) -> list[float]:
-    """A geometric series for the largest power of two that fits, and the steps between for the other heads."""
+    """ALiBi's slope for each head.
+
+    A geometric series for the largest power of two that fits, and the steps between for the other heads.
+    """
     power = 1 << heads.bit_length() - 1
     return [2 ** (-8 * step / power) for step in (*range(1, power + 1), *(n + 0.5 for n in range(heads - power)))]
 
@@ -188,7 +194,7 @@ class OwnDecoder(_Parts):
         return angles
 
     def _mask(self, places: Tensor, prompt: int) -> Tensor:
-        """Added to the scores."""
+        """The bias that is added to the attention scores: the causal mask, and ALiBi if the model has it."""
         behind = places[:, None] - places
         slopes = _alibi_slopes(self._heads) if self.settings.positions == "alibi" else [0.0]
         bias = -torch.tensor(slopes, device=places.device)[:, None, None] * behind

@@ -28,9 +28,10 @@ def table(role: Role, path: str, entries: int, width: int) -> Module:
 
 
 def layer(*modules: Module, unfoldable: Collection[Key] = ()) -> Layer:
-    """Who feeds whom follows from the roles. Without a norm of its own, the MLP reads the attention's.
+    """Builds a layer, and derives its input groups from the modules' roles.
 
-    `unfoldable` are the producers that cannot absorb a rescaling: their output is also a residual, or is clamped.
+    An MLP without a norm of its own reads the attention's norm. `unfoldable` names the modules that cannot absorb a
+    pre-quant scale as a group's `prev_op`, because their output is also a residual, or is clamped.
     """
     branches: dict[Expert, list[Module]] = {}
     for module in modules:
@@ -83,7 +84,7 @@ class Sizes:
             raise Refused("config.json leaves the MLP without a width.", MEND)
 
     def even(self) -> "Sizes":
-        """For a family whose class insists that the heads share the hidden size equally."""
+        """Refuses a hidden size that the heads do not divide, for a family whose class requires that they do."""
         if self.width % self.heads:
             raise Refused(
                 f"config.json has {self.heads} heads, which do not divide its hidden size {self.width}.", MEND
@@ -92,7 +93,7 @@ class Sizes:
 
     @classmethod
     def of(cls, config: Config) -> "Sizes":
-        """From the names that most configs use, with Llama's defaults."""
+        """Reads the sizes under the names that most configs use, with Llama's defaults."""
         width, heads = config.count("hidden_size", 4096), config.count("num_attention_heads", 32)
         return cls(
             width,
@@ -131,9 +132,10 @@ class Sizes:
     def attention(
         self, parent: str, names: str, *, bias: bool, out_bias: bool | None = None, **facts: Any
     ) -> Iterator[Module]:
-        """`names` are those of Q, K and V, however many matrices they make, and then the output's.
+        """Declares the attention's linears.
 
-        `groups` is for a single matrix in which the heads take turns.
+        `names` lists the one or more matrices of Q, K and V, and then the output projection. `groups` is for a single
+        matrix in which the heads of Q, K and V are interleaved.
         """
         *inputs, output = (f"{parent}.{name}" for name in names.split())
         q, kv = self.queries, self.keys
@@ -150,7 +152,10 @@ class Sizes:
     def mlp(
         self, parent: str, names: str, *, intermediate: Span | None = None, joined: bool = False, **facts: Any
     ) -> Iterator[Module]:
-        """`names` are the activated branch's, the linear one's if it is gated and not `joined`, and the output's."""
+        """Declares the MLP's linears.
+
+        `names` lists `gate_proj`, then `up_proj` if the MLP is gated and the two are not `joined`, then `down_proj`.
+        """
         *inputs, output = (f"{parent}.{name}" for name in names.split())
         intermediate = intermediate or self.intermediate
         roles: tuple[Role, ...] = ("gate_up_proj",) if joined else ("gate_proj", "up_proj")
@@ -201,7 +206,7 @@ class Sizes:
 def stored_as(
     native: DeclaredArchitecture, layers_path: str, paths: Mapping[Role, str], **changes: Any
 ) -> DeclaredArchitecture:
-    """A model that runs as `native`, and whose files have these other names. A "qkv" among them joins Q, K and V."""
+    """Declares a model that runs as `native`, but whose files have other names. A "qkv" path joins Q, K and V."""
 
     def moved(module: Module) -> Module:
         return replace(module, path=paths.get(module.role, module.path), runs_as=module.places)
@@ -229,7 +234,7 @@ def stored_as(
 
 
 def run_by_own_decoder(architecture: DeclaredArchitecture, **settings: Any) -> DeclaredArchitecture:
-    """For a model that transformers has no class for. `settings` are those of `own_decoder.Settings`."""
+    """Makes a model that transformers has no class for run on `own_decoder`, with these `own_decoder.Settings`."""
 
     def placed(modules: tuple[Module, ...]) -> tuple[Module, ...]:
         return tuple(replace(module, runs_as=(module.key.replace(".", "_"),)) for module in modules)

@@ -30,7 +30,7 @@ TIKTOKEN_PATTERN = (
 
 
 def _has_bias(config: Config) -> bool:
-    """Of Qwen2's classes, only the one with experts can do without."""
+    """Whether Q, K and V have biases. Of Qwen2's classes, only the one with experts can do without them."""
     return config.values.get("model_type") != "qwen2_moe" or config.flag("qkv_bias", True)
 
 
@@ -105,7 +105,10 @@ def _describe_moe(generation: int, config: Config) -> DeclaredArchitecture:
 
 
 def _describe_first(config: Config) -> DeclaredArchitecture:
-    """Qwen2 computes the same up to `seq_length` tokens. Past that, Qwen 1 rescales its rotation and its queries."""
+    """Declares Qwen 1, which computes what Qwen2 does up to `seq_length` tokens.
+
+    Past that length, Qwen 1 rescales its RoPE and its queries.
+    """
     config.require("Qwen 1", no_bias=True, rotary_pct=1.0, scale_attn_weights=True)
     heads, length = config.count("num_attention_heads", 32), config.count("seq_length", 8192)
     native = config.translated(

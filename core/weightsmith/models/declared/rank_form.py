@@ -12,9 +12,9 @@ _TRACED = Problem("Rank files need a class of TensorRT-LLM's own, so the general
 
 @dataclass(frozen=True)
 class RankForm:
-    """The model as TensorRT-LLM's class for it wants it, and what that class cannot do."""
+    """How TensorRT-LLM's class for a model names and configures it, and what that class cannot do."""
 
-    # Beyond the sizes. A `Problem` for a value is something that the source's config says and this one cannot.
+    # The config's keys other than the sizes. A `Problem` as a value marks a setting that rank files cannot express.
     config: Mapping[str, Any]
     names: Mapping[Key, str] = field(default_factory=dict)  # where they are not the usual ones
     intermediate_key: str = "intermediate_size"

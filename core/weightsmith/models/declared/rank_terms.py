@@ -1,4 +1,4 @@
-"""Parts of a source's config, said in TensorRT-LLM's terms."""
+"""Translates parts of a source's config into the terms of TensorRT-LLM's config."""
 
 from collections.abc import Iterable
 from math import isclose, log
@@ -30,7 +30,7 @@ def cannot_say(what: str, applies: object = True) -> dict[str, Any]:
 
 
 def activation(name: str, *, joined: bool = False) -> dict[str, Any]:
-    """`joined` is for an MLP whose two branches are one matrix."""
+    """The activation under TensorRT-LLM's name. `joined` is for an MLP whose gate and up are one matrix."""
     if name not in ACTIVATIONS:
         raise bad_value("the activation", name, listed(ACTIVATIONS, most=len(ACTIVATIONS)))
     known = _ACTIVATIONS.get(name, "")
@@ -39,7 +39,7 @@ def activation(name: str, *, joined: bool = False) -> dict[str, Any]:
 
 
 def rotary(config: Config, sizes: Sizes, kind: str = "rope_gpt_neox", *, is_partial: bool = False) -> dict[str, Any]:
-    """`is_partial` is for a family that can rotate a part of each head."""
+    """The RoPE settings in TensorRT-LLM's terms. `is_partial` is for a family that can rotate part of each head."""
     rope = checked_rope(config, sizes.head_size, is_partial=is_partial)
     scaling, unread = rope_type(rope), ["rope_theta", "partial_rotary_factor", "rope_type", "type"]
     problems = cannot_say(f"rope scaling of the type '{scaling}'", scaling not in ("default", *_ROTARY_KINDS))
@@ -62,7 +62,7 @@ def rotary(config: Config, sizes: Sizes, kind: str = "rope_gpt_neox", *, is_part
 
 
 def isclose_to(config: Config, key: str, usual: float) -> bool:
-    """Whether a setting is absent, or only spells out what would be computed."""
+    """Whether a setting is absent, or is close to its `usual` value."""
     return isclose(config.number(key, usual), usual, rel_tol=1e-3)
 
 
@@ -77,7 +77,7 @@ def routing(experts: int, chosen: int, *, renormalises: bool) -> dict[str, Any]:
 
 
 def epsilon_warning(epsilon: float) -> tuple[str, ...]:
-    """For the classes that do not hand the config's value to every norm."""
+    """Warns of an unusual norm epsilon, for the TensorRT-LLM classes that do not pass it to every norm."""
     warning = f"TensorRT-LLM's class for this model may use a norm epsilon of {_USUAL_EPSILON}, not its {epsilon}."
     return (warning,) if epsilon != _USUAL_EPSILON else ()
 
@@ -95,7 +95,7 @@ def sliding_layers(config: Config, sizes: Sizes, usual: Iterable[int]) -> list[i
 
 
 def window_warning(config: Config, sizes: Sizes, layers: list[int] | None = None) -> tuple[str, ...]:
-    """`layers` are those that slide, where not all do."""
+    """Warns that rank files do not store the sliding window. `layers` are those that slide, if not all do."""
     size = config.count("sliding_window", 0)
     if not 0 < size < sizes.positions or layers == []:
         return ()

@@ -24,7 +24,10 @@ _OUTSIDE = ("rope_theta", "partial_rotary_factor")
 
 
 def rope_settings(config: Config) -> Config:
-    """transformers 5 moved rope_theta, rope_scaling and partial_rotary_factor into rope_parameters."""
+    """Gathers the RoPE settings from either spelling.
+
+    transformers 5 moved rope_theta, rope_scaling and partial_rotary_factor into rope_parameters.
+    """
     outside = {key: config.values[key] for key in _OUTSIDE if config.has(key)}
     return Config(outside | (config.section("rope_scaling") or config.section("rope_parameters")))
 
@@ -34,7 +37,10 @@ def rope_type(rope: Config) -> str:
 
 
 def checked_rope(config: Config, head_size: int, *, is_partial: bool = False) -> Config:
-    """With `original_max_position_embeddings` filled in. `is_partial` where the family can rotate part of a head."""
+    """Checks the RoPE settings, and returns them with `original_max_position_embeddings` filled in.
+
+    `is_partial` is for a family that can rotate part of each head.
+    """
     rope, newer = rope_settings(config), Config(config.section("rope_parameters"))
     if newer.has("rope_theta") and (inner := newer.number("rope_theta", 0)) != rope.number("rope_theta", 0):
         cause = (
@@ -51,7 +57,7 @@ def checked_rope(config: Config, head_size: int, *, is_partial: bool = False) ->
     for key in _NUMBERS:
         rope.number(key, 1)
     if share > 1 or (share != 1 and not is_partial and kind != "proportional"):
-        expected = "at most 1" if is_partial else "1: runtimes disagree on what else means for this family"
+        expected = "at most 1" if is_partial else "1, since runtimes disagree on other values for this family"
         raise bad_value("partial_rotary_factor", share, expected)
     if (rotated := int(head_size * share)) % 2 or not rotated:
         raise Refused(f"config.json rotates {rotated} values of each head, which makes no whole pairs.", MEND)
@@ -65,7 +71,10 @@ def checked_rope(config: Config, head_size: int, *, is_partial: bool = False) ->
 
 
 def in_both_spellings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Runtimes that are built on transformers 4 pass over the newer names without a word, and take defaults."""
+    """States the settings under both their older and their newer names.
+
+    Runtimes that are built on transformers 4 silently ignore the newer names, and use defaults.
+    """
     both = dict(config)
     if isinstance(config.get("text_config"), dict):
         both["text_config"] = in_both_spellings(config["text_config"])

@@ -12,7 +12,10 @@ from .rank_terms import activation, cannot_say, rotary
 
 
 def gpt_next_ranks(config: Config, terms: dict[str, Any], *, bias: bool) -> RankForm:
-    """The GPT class takes a gated activation's name as the sign that the MLP has two input matrices."""
+    """The rank form of GPT-Next, which TensorRT-LLM builds with its GPT class.
+
+    The GPT class takes a gated activation's name as the sign that the MLP has two input matrices.
+    """
     gated = activation(config.text("hidden_act", "silu"), joined=True)
     usual = gpt_terms("gpt-next", config.number("layer_norm_eps", 1e-5), bias=bias)
     return RankForm(usual | terms | gated, has_plain_layers=False)

@@ -62,7 +62,7 @@ def _describe_llava(config: Config) -> DeclaredArchitecture:
 
 
 def _describe_vila(config: Config) -> DeclaredArchitecture:
-    """`llm_cfg` is what the folder llm/ holds as its own config.json."""
+    """Declares VILA. Its `llm_cfg` is what the folder llm/ holds as its own config.json."""
     text = Config(config.section("llm_cfg"))
     if (kind := text.text("model_type", "llama")) not in _LANGUAGE_MODELS:
         raise bad_value("model_type", kind, f"{listed(_LANGUAGE_MODELS)} for VILA's language model")
@@ -70,7 +70,7 @@ def _describe_vila(config: Config) -> DeclaredArchitecture:
 
 
 def _describe_qwen_vl(kind: str, config: Config) -> DeclaredArchitecture:
-    """Text has the same position on all three of the rotary axes, which makes it Qwen2's plain rotation."""
+    """Declares Qwen's vision models. Text has one position on all three RoPE axes, which is Qwen2's plain RoPE."""
     defaults = {"hidden_size": 8192, "intermediate_size": 29568, "num_hidden_layers": 80, "num_attention_heads": 64}
     text = _text(config, "qwen2").with_defaults(**defaults, num_key_value_heads=8, vocab_size=152064, rms_norm_eps=1e-5)
     rope = dict(rope_settings(text.with_defaults(rope_theta=1e6)).values)
@@ -137,7 +137,7 @@ def _describe_kosmos(config: Config) -> DeclaredArchitecture:
 
 
 def _describe_fuyu(config: Config) -> DeclaredArchitecture:
-    """The published config has its settings at the top level, and a text_config that holds next to nothing."""
+    """Declares Fuyu. The published config has its settings at the top level, and an almost empty text_config."""
     top = {key: value for key, value in config.values.items() if key != "text_config"}
     text = _text(config, "persimmon").with_defaults(**{"rope_theta": 25000.0} | top)
     return _within(describe_persimmon(text), config)

@@ -39,7 +39,7 @@ class Readiness:
 
 
 def converting_gpu(recipe: Recipe, gpus: list[hardware.Memory]) -> hardware.Memory | None:
-    """The one of the visible GPUs that the job would take."""
+    """The visible GPU that the job would convert on."""
     kind, _, index = (recipe.device or "cuda").partition(",")[0].partition(":")  # the first of several does the most
     if kind == "cpu" or not gpus:
         return None
@@ -73,8 +73,9 @@ def check_machine(plan: Plan, access: HubAccess) -> Readiness:
     if cache:
         checks.append(Check("Download", download, shutil.disk_usage(nearest_existing(cache)).free, folder=str(cache)))
     device = gpu.name if gpu else str(recipe.device) if on_gpu else "the CPU"
-    others = (recipe.device or "").count(",")
-    return Readiness(device + f" and {others} more" * bool(others), workload.seconds, tuple(checks))
+    if others := (recipe.device or "").count(","):
+        device += f" and {others} more"
+    return Readiness(device, workload.seconds, tuple(checks))
 
 
 def download_folder(access: HubAccess) -> Path:

@@ -1,4 +1,4 @@
-"""What converting takes of this machine: memory, scratch space and time, estimated from the plan alone."""
+"""Estimates the memory, scratch space and time that a conversion needs, from the plan alone."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ SEARCHED_SAMPLES = 8  # by `auto`
 _TOKENS_PER_BATCH, _VERIFIED_TOKENS, _FLOAT32 = 2048, 4096, 4
 # The interpreter with torch, and with transformers too; on a GPU, CUDA's libraries in RAM and its context on the card.
 _TORCH, _TRANSFORMERS, _CUDA_IN_RAM, CUDA_CONTEXT = 290 * MIB, 480 * MIB, 1200 * MIB, 700 * MIB
-# Operations of large products, and weights rounded, in a second. The CPU's are of one core; the GPU's are a guess.
+# Matmul operations, and weights quantized, per second. The CPU's figures are for one core; the GPU's are a guess.
 _PRODUCTS, _WEIGHTS = {"cpu": 8e10, "cuda": 5e13}, {"cpu": 1.2e8, "cuda": 5e8}
 
 
@@ -24,7 +24,7 @@ class Workload:
     ram_bytes: int
     gpu_bytes: int  # 0 on the CPU
     seconds: float  # without the download
-    least_bytes: int = 0  # on the device: what no smaller batch would spare
+    least_bytes: int = 0  # on the device, however small the batch
     scratch_bytes: int = 0  # on the output's disk, while the job runs
 
 
@@ -33,7 +33,7 @@ def default_batch_size(length: int) -> int:
 
 
 def estimate_workload(recipe: Recipe, model: Model, *, on_gpu: bool) -> Workload:
-    """`recipe` has its choices filled in, as a plan's has."""
+    """Estimates a conversion. `recipe` must have its choices filled in, as a plan's recipe has."""
     kind, settings, architecture = "cuda" if on_gpu else "cpu", recipe.calibration, model.architecture
     tokens, length = (settings.samples or 0) * (settings.length or 0), settings.length or 512
     batch = min(tokens, (settings.batch_size or default_batch_size(length)) * length)
@@ -70,7 +70,7 @@ Phase = tuple[int, int]  # bytes on the device, and in host memory
 class _Work:
     recipe: Recipe
     architecture: Architecture
-    stored: int  # bytes of a source's weight
+    stored: int  # bytes for each weight in the source
     kind: str
     batch: int  # tokens
 
@@ -79,7 +79,7 @@ class _Work:
         return sum(module.parameters for module in layer.modules) - offloaded, offloaded
 
     def passing(self, layer: Layer, weight_bytes: int, tokens: int = 0) -> Phase:
-        """A batch in a layer's widest place, where the two branches of an MLP and their product are all alive."""
+        """The peak memory of a forward pass through a layer, when the MLP's gate, up and their product all exist."""
         linears = [module for module in layer.modules if module.kind == "linear"]
         widest, piece = max(m.shape[1] for m in linears), min(2**24, max(m.parameters for m in linears))
         activations = _FLOAT32 * ((tokens or self.batch) * (3 * widest + 4 * self.architecture.hidden) + piece)
@@ -112,7 +112,10 @@ class _Work:
         return phases
 
     def searching(self) -> list[Phase]:
-        """The backward pass holds a layer whole: as stored, in float32, and as the codes of two formats."""
+        """The peak memory of the search of `auto`.
+
+        Its backward pass holds a whole layer as stored, in float32, and as the codes of two formats.
+        """
         largest = max(sum(self.weights(layer)) for layer in set(self.architecture.stack))
         head = self.architecture.head_block.module("head")
         at_head = _FLOAT32 * (head.parameters + 4 * 256 * head.shape[0])
@@ -121,7 +124,7 @@ class _Work:
     def head(self, *, verifies: bool) -> list[Phase]:
         head = self.architecture.head_block.module("head")
         is_quantized = bool(self.recipe.lm_head or self.recipe.quantizes_extra_heads)
-        phases = [(0, (self.stored + 5) * head.parameters)] * is_quantized
+        phases = [(0, (self.stored + 5) * head.parameters)] if is_quantized else []
         if verifies:
             logits = _FLOAT32 * (3 * 256 * head.shape[0] + min(2**24, head.parameters))
             phases.append((logits, (self.stored + (8 if is_quantized else 2)) * head.parameters))

@@ -1,4 +1,4 @@
-"""Choosing the runtime and the target, or a way out where none serves the recipe."""
+"""Chooses the runtime and the target, or suggests a change where no runtime serves the recipe."""
 
 from dataclasses import dataclass, field
 
@@ -63,7 +63,7 @@ def choose_route(recipe: Recipe, model: Model) -> Route:
 
 
 def loaders(recipe: Recipe, model: Model, runtime: RuntimeName | None) -> str:
-    """The runtimes that load a planned recipe's files, each with whether that was tested. Its own comes first."""
+    """Names the runtimes that load a planned recipe's files, its own first, each with whether that was tested."""
     is_mix = recipe.format == "auto"
     recipe = recipe.changed(format="full_prec") if is_mix else recipe
     fits = [Fit(RUNTIMES[runtime], recipe, model)] if runtime else []

@@ -89,17 +89,17 @@ class Runtime:
 
     @property
     def is_transformers(self) -> bool:
-        """It builds the model's own class, so what it loads depends on that class and not on kernels."""
+        """Whether this is transformers, where what loads depends on the model's own class and not on kernels."""
         return self.name == "transformers"
 
     @property
     def is_installed(self) -> bool:
-        """Found without importing it, which would take seconds."""
+        """Whether the runtime is installed. It is not imported, which would take seconds."""
         return bool((self.command and shutil.which(self.command)) or (self.package and find_spec(self.package)))
 
 
 class _Runtimes(Mapping[RuntimeName, Runtime]):
-    """Read on first use, so that a mistake in the user's file is a refusal and not a failed import."""
+    """The table of runtimes. It is read on first use, so that a bad override is a refusal and not a failed import."""
 
     def __getitem__(self, name: RuntimeName) -> Runtime:
         return table(_FILE, "runtimes", Runtime)[name]

@@ -20,7 +20,10 @@ _MOST_SUBFOLDERS = 16  # a folder with more is not one model's
 
 
 def open_container(repository: Repository, file: str | None) -> Source | None:
-    """None for the Hugging Face layout. `file` is the one that the user named, if it was not the folder."""
+    """Opens a NeMo or Gemma checkpoint, or returns None for one in the Hugging Face layout.
+
+    `file` is the file that the user named, if they did not name the folder.
+    """
     place = _place(repository)
     if file == "model.safetensors":  # which is the one that its folder stands for
         return None
@@ -84,7 +87,7 @@ def _open_file(repository: Repository, place: Place, file: str) -> Source | None
 
 
 def _open_pickle(repository: Repository, place: Place, file: str) -> Source | None:
-    """None for one with Hugging Face's names."""
+    """Opens a pickle as a Gemma or NeMo checkpoint, or returns None if it has Hugging Face's tensor names."""
     index = read_index(place, file)
     if EMBEDDING_NAME in index.tensors:
         return open_gemma_torch(repository, place, pickled_arrays(place, file, index))
@@ -126,5 +129,5 @@ def tokenizer_in(repository: Repository, file: str | None) -> Repository:
 
 
 def _place(repository: Repository) -> Place:
-    """A folder on this machine may go by the name of one of its files."""
+    """The repository as a `Place`. A local folder goes by its path, since its name may be that of one of its files."""
     return Place(repository, str(repository.path) if isinstance(repository, Folder) else repository.name)

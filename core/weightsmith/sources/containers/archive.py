@@ -44,7 +44,7 @@ class _Folder:
 
 
 class _HeadersOnly:
-    """tarfile reads as much as a header says that its extension has."""
+    """A stream that refuses long reads. tarfile would otherwise read as many bytes as an extended header claims."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream, self.seek, self.tell = stream, stream.seek, stream.tell

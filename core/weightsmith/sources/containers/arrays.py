@@ -34,7 +34,7 @@ class Array:
         return self.fetch(tuple(map(range, self.shape)))
 
     def expect(self, *sizes: int | None) -> "Array":
-        """None stands for any size but zero."""
+        """Refuses an array that does not have this shape, in which None stands for any size but zero."""
         pairs = zip(self.shape, sizes, strict=False)
         if len(sizes) != len(self.shape) or not all(size and wanted in (size, None) for size, wanted in pairs):
             wanted = ", ".join(str(size or "any") for size in sizes)
@@ -48,7 +48,7 @@ class Array:
         return replace(self, shape=(count, *self.shape[1:]), fetch=fetch)
 
     def split(self, count: int) -> list["Array"]:
-        """Into equal runs of rows."""
+        """Splits the rows into `count` equal parts."""
         if not self.shape or self.shape[0] % count or self.shape[0] < count:
             cause = f"{self.name} in {self.file} has the shape {list(self.shape)}, which is not {count} equal parts."
             raise Refused(cause, SAME_MODEL)
@@ -73,7 +73,7 @@ def slices(box: Box, origin: Shape | None = None) -> tuple[slice, ...]:
 
 
 def assembled(shape: Shape, pieces: Sequence[tuple[Shape, Array]]) -> Array:
-    """From pieces that fill it, each with the position of its first element."""
+    """Builds an array from pieces that fill it. Each comes with the position of its first element."""
 
     def fetch(box: Box) -> "Tensor":
         whole = None

@@ -30,7 +30,7 @@ class _Cursor:
         return replace(self, decompressor=self.decompressor.copy(), latest=b"")
 
     def advance(self, stream: IO[bytes]) -> bool:
-        """False at the end of the file."""
+        """Decompresses the next block, or returns False at the end of the file."""
         stream.seek(self.packed)
         if not (block := stream.read(_BLOCK)):
             if not self.decompressor.eof:
@@ -59,7 +59,7 @@ class Inflated:
         return io.BufferedReader(_Unpacked(self))
 
     def check_the_rest(self) -> None:
-        """The checksum is at the very end."""
+        """Reads to the end of the file, where gzip keeps its checksum."""
         self.read_into(2**63, memoryview(bytearray(1)))
 
     def read_into(self, position: int, buffer: memoryview) -> int:

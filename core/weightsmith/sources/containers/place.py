@@ -13,7 +13,7 @@ GZIP_MAGIC = b"\x1f\x8b"
 
 
 class Listing(Protocol):
-    """The part of a repository that an archive has too."""
+    """The methods that a repository and an archive have in common."""
 
     @property
     def files(self) -> Mapping[str, int]: ...
@@ -28,7 +28,7 @@ class Listing(Protocol):
 
 @dataclass(frozen=True)
 class Place:
-    """Only what is listed can be opened, so no name in a config or an index leads outside."""
+    """One folder of a container. Only listed files can be opened, so no name in a config or an index leads outside."""
 
     listing: Listing
     root: str  # for messages
@@ -47,7 +47,7 @@ class Place:
         return f"{self.root}/{self.path}{file}".rstrip("/")
 
     def matching(self, *patterns: str) -> list[str]:
-        """In any letter case, and without the hidden twins that macOS leaves."""
+        """Lists the files that match a pattern in any letter case, without the `._` files that macOS leaves."""
         visible = (file for file in self.files if not file.startswith("._"))
         return [file for file in visible if any(fnmatch(file.lower(), pattern) for pattern in patterns)]
 
@@ -79,7 +79,7 @@ class Place:
             return stream.read(self.size(file))
 
     def refuse_impostor(self, file: str) -> None:
-        """For a file of weights, which may well start as a ZIP or gzip file does."""
+        """Refuses a weight file that is really something else. A ZIP or gzip file passes, as weights may be either."""
         with self.stream(file) as stream:
             start = stream.read(64)
         if not start.startswith((b"PK", GZIP_MAGIC)) and (problem := impostor(self.name(file), start)):

@@ -1,4 +1,4 @@
-"""A container's tensors, sorted by role, take the names and forms that their family's Hugging Face files have."""
+"""Gives a container's tensors, once sorted by role, the names and shapes of their family's Hugging Face files."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -32,7 +32,7 @@ EMBEDDING, HEAD = Slot(None, "embedding"), Slot(None, "head")
 
 @dataclass
 class Sorted:
-    """Every linear is [out, in], and Q, K and V are apart."""
+    """A container's tensors, sorted by role. Every linear is [out, in], and Q, K and V are separate."""
 
     slots: dict[Slot, Array] = field(default_factory=dict)
     strays: list[Array] = field(default_factory=list)
@@ -76,7 +76,7 @@ def within_limit(limit: int, count: int, what: str, name: str) -> int:
 
 
 def own_tokenizer(find: Callable[[], TokenizerFiles | None], name: str, tensors: Sorted) -> TokenizerFiles:
-    """A checkpoint is of use without one, and --tokenizer can supply it, so a damaged one does not refuse."""
+    """Finds the checkpoint's tokenizer. A damaged one only gives a warning, since --tokenizer can replace it."""
     try:
         return find() or TokenizerFiles(name, {})
     except Refused as error:
@@ -114,7 +114,7 @@ def as_source(
 
 
 def _named(config: dict[str, Any], tensors: Sorted) -> Iterator[tuple[str, Array]]:
-    """What has no place keeps its stored name, under which the plan then reports it."""
+    """Yields each tensor under its Hugging Face name. An unknown one keeps its stored name, for the plan to report."""
     family, left = detect(config), dict(tensors.slots)
     assert family, "a container's config is that of a declared family"
     taken = set()

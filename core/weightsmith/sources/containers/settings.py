@@ -60,13 +60,13 @@ def read_settings(place: Place, file: str) -> Settings:
         values = _plain(yaml.parse(text, Loader=yaml.SafeLoader))
     except (yaml.YAMLError, ValueError) as error:
         why = getattr(error, "problem", None) or first_line(error)
-        raise Refused(f"{name} cannot be read: {why}.", "Mend it, or get the file again.") from error
+        raise Refused(f"{name} cannot be read: {why}.", "Correct it, or get the file again.") from error
     return settings_from(values, name)
 
 
 def settings_from(values: object, origin: str) -> Settings:
     if not isinstance(values, dict):
-        raise Refused(f"{origin} does not hold settings.", "Mend it, or get the file again.")
+        raise Refused(f"{origin} does not hold settings.", "Correct it, or get the file again.")
     references = {key: _REFERENCE.fullmatch(value) for key, value in values.items() if isinstance(value, str)}
     repeated = {key: values[found[1]] for key, found in references.items() if found and found[1] in values}
     return Settings(values | repeated, origin)
@@ -107,7 +107,7 @@ def _plain(events: Iterable[yaml.Event]) -> Any:
 
 
 def _scalar(word: str) -> Any:
-    """YAML's own rules would leave 1e-05 and Python's None as text."""
+    """Converts a YAML scalar to a value. YAML's own rules would leave 1e-05 and Python's None as text."""
     if _NUMBER.fullmatch(word):
         with suppress(ValueError):
             return int(word)

@@ -67,7 +67,7 @@ Made = tuple[dict[str, bytes], int, dict[str, int]]
 
 
 def _read(place: Place, file: str) -> bytes:
-    """Text comes as plain UTF-8, which is all that transformers reads."""
+    """Reads a tokenizer's file. Text is re-encoded as plain UTF-8, which is all that transformers reads."""
     content = place.read(file, limits.JSON_BYTES)
     with parsing(place.name(file), "text file"):
         is_text = file.endswith((".json", ".txt", ".jinja"))
@@ -88,7 +88,7 @@ def _translated(content: bytes) -> Made:
 
 
 def from_merges(place: Place, vocabulary_file: str, merges_file: str, name: str) -> TokenizerFiles:
-    """GPT-2's two files."""
+    """Builds a tokenizer from GPT-2's two files, the vocabulary and the merges."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
     vocabulary, merges = (_read(place, file) for file in (vocabulary_file, merges_file))
@@ -121,7 +121,7 @@ def _facts(ids: Mapping[str, int], settings: Mapping[str, Any]) -> tuple[int, di
 
 
 def from_folder(place: Place, name: str) -> TokenizerFiles:
-    """One that transformers saved."""
+    """Reads a tokenizer from a folder that transformers saved."""
     files = tokenizer_files(TokenizerFiles(name, dict.fromkeys(place.matching("*"), b"")))
     contents = {file: _read(place, file) for file in files}
     if "tokenizer.json" not in contents:
@@ -134,7 +134,7 @@ def from_folder(place: Place, name: str) -> TokenizerFiles:
 
 
 def found_in(place: Place, name: str) -> TokenizerFiles | None:
-    """Where no config says which file it is."""
+    """Looks for a tokenizer in a folder, for a checkpoint whose config does not name its file."""
     if place.matching("tokenizer.json"):
         return from_folder(place, name)
     files = place.matching("tokenizer.model", "*.spm") or place.matching("*.model")

@@ -25,7 +25,10 @@ _Result = TypeVar("_Result")
 
 @dataclass(frozen=True)
 class HubAccess:
-    """Kept out of recipes. What is left unset follows huggingface_hub's own login and environment variables."""
+    """The settings for reaching the Hub, which are kept out of recipes.
+
+    What is left unset follows huggingface_hub's own login and environment variables.
+    """
 
     token: str | None = field(default=None, repr=False)
     cache_dir: str | None = None
@@ -52,13 +55,13 @@ class Unreachable(Refused):
 
 
 class _Passing(Unreachable):
-    """Another try may work."""
+    """A temporary failure, after which another try may work."""
 
     pause = 0  # the seconds that the Hub asked for
 
 
 def retried(name: str, revision: str | None, request: Callable[[], _Result]) -> _Result:
-    """The result of a request about the repository `name`, tried again while the Hub is busy or the line drops."""
+    """Makes a request about the repository `name`, and retries it while the Hub is busy or the connection drops."""
     for pause in PAUSES:
         try:
             with explained(name, revision):
@@ -73,7 +76,7 @@ def retried(name: str, revision: str | None, request: Callable[[], _Result]) -> 
 
 @contextmanager
 def explained(name: str, revision: str | None) -> Iterator[None]:
-    """Turn what the Hub's client raises about the repository `name` into our own errors."""
+    """Turns what the Hub's client raises about the repository `name` into weightsmith's errors."""
     import httpx2
     from huggingface_hub import errors
 
@@ -100,7 +103,7 @@ def explained(name: str, revision: str | None) -> Iterator[None]:
 
 @contextmanager
 def explained_download(name: str, file: str) -> Iterator[None]:
-    """What can go wrong on this machine, or between here and the Hub, that is not the Hub's own answer."""
+    """Turns a download's disk and network failures into weightsmith's errors. The Hub's answers are not among them."""
     try:
         yield
     except JSONDecodeError as error:
@@ -141,7 +144,10 @@ def _answered(name: str, revision: str | None, error: "HfHubHTTPError") -> Refus
     if status in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.REQUEST_TIMEOUT) or status >= 500:
         return _busy(name, error)
     if status == HTTPStatus.FORBIDDEN:
-        fix = "Use a token that may read it; a fine-grained one needs leave to read gated repositories."
+        fix = (
+            "Use a token with read access. For a fine-grained token, turn on access to gated repositories at "
+            "huggingface.co/settings/tokens."
+        )
         return Refused(f"The Hub refused {name} with status 403.", fix)
     return Refused(f"The Hub refused {name} with status {status}.", "Check the name, and HF_ENDPOINT if it is set.")
 

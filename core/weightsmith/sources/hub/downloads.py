@@ -37,7 +37,7 @@ def _discard(file: Path) -> None:
 
 class Downloads:
     def __init__(self, needs: Mapping[int, list[StoredFile]], listen: Listener, *, discard: bool = False) -> None:
-        """`needs` has the files of each step, in order. Only what this downloads is ever discarded."""
+        """`needs` lists the files of each step, in order. Only files that this object downloads are ever discarded."""
         self._needs, self._listen, self._discard = dict(needs), listen, discard
         files = dict.fromkeys(file for own in needs.values() for file in own)
         self._awaited = [file for file in files if not file.is_here]

@@ -115,7 +115,7 @@ class _RemoteFile(View):
 
 
 def open_on_hub(name: str, revision: str | None, access: HubAccess) -> Repository:
-    """The Hub's copy; or the cached one, when offline or when the Hub does not answer."""
+    """Opens a model on the Hub, or its cached copy when offline or when the Hub does not answer."""
     try:
         if access.is_offline:
             fix = "Go online for one run (no --offline, no HF_HUB_OFFLINE), or give a folder."

@@ -1,4 +1,4 @@
-"""Finding a model to convert: in the download cache, on the Hub, or under a path that is being typed."""
+"""Finds models to convert: in the download cache, on the Hub, or under a path that is being typed."""
 
 import os
 from collections.abc import Iterator
@@ -45,7 +45,7 @@ def is_path(text: str) -> bool:
 
 
 def is_checkpoint_file(path: Path) -> bool:
-    """A file that stands for a model, and so is no recipe."""
+    """Whether this file is a model's checkpoint, and so not a recipe."""
     is_config = path.name in ("config.json", "model_config.yaml") or path.name.endswith(".index.json")
     return is_config or path.suffix.lower() in (*_WEIGHT_ENDINGS, ".gguf", ".keras")
 
@@ -108,7 +108,7 @@ def path_completions(text: str) -> Iterator[tuple[str, Path]]:
         names = (entry for entry in entries if entry.name.lower().startswith(start.lower()))
         shown = (entry for entry in names if start.startswith(".") or not entry.name.startswith("."))
         for entry in sorted(islice(shown, _MOST_IN_A_FOLDER), key=lambda entry: entry.name.lower()):
-            yield head + slash + entry.name + "/" * entry.is_dir(), Path(entry.path)
+            yield head + slash + entry.name + ("/" if entry.is_dir() else ""), Path(entry.path)
 
 
 def local_models(text: str) -> list[Listing]:

@@ -32,7 +32,7 @@ _ZIP_NAME_LENGTHS_AT = 26
 
 @contextmanager
 def parsing(name: str, kind: str) -> Iterator[None]:
-    """A damaged file can make its parser fail in any way."""
+    """Turns any error in parsing a file into a refusal, since a damaged file can make a parser fail in any way."""
     try:
         yield
     except WeightsmithError:
@@ -61,7 +61,10 @@ def span(dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
 
 
 class PickleIndex:
-    """`content` is all that the file holds, as plain data. A file that is one tensor has it under the empty name."""
+    """The tensors of one pickle, and where their bytes lie.
+
+    `content` is all that the file holds, as plain data. A file that is one tensor has it under the empty name.
+    """
 
     def __init__(self, stream: IO[bytes], name: str) -> None:
         self._name = name
@@ -79,7 +82,7 @@ class PickleIndex:
             raise Refused(f"{name} holds no state dict.", "Save the model's state_dict(), or use save_pretrained.")
 
     def start(self, stream: IO[bytes], tensor: PickledTensor) -> int:
-        """Where in the file its first element is. A zip member's own header has to be read for that."""
+        """The file offset of a tensor's first element. Finding it takes a read of the ZIP member's own header."""
         if tensor.storage not in self._starts:
             stream.seek(self._members[tensor.storage].header_offset)
             header = stream.read(_ZIP_NAME_LENGTHS_AT + 4)
@@ -106,7 +109,7 @@ class PickleIndex:
         return content, {key: member.file_size for key, member in self._members.items()}
 
     def _read_old(self, stream: IO[bytes]) -> tuple[object, Mapping[str, int]]:
-        """The form before torch 1.6: five pickles, and then each storage after an 8-byte count."""
+        """Reads the format of torch before 1.6: five pickles, and then each storage after an 8-byte count."""
         if unpickle(stream) != _OLD_MAGIC:
             raise ValueError("it does not start as one")
         _version, _system, content, keys = (unpickle(stream) for _ in range(4))
@@ -135,7 +138,7 @@ def _storages_in(content: object) -> Iterator[Call]:
 
 
 def _storage(persistent: Call) -> tuple[str, str, int]:
-    """Its type, its key, and how many elements it has."""
+    """Reads a storage's type, key and number of elements from its persistent id."""
     _, kind, key, _, count = persistent.arguments[:5]
     kind = text(kind).rpartition(".")[2].removesuffix("Storage")
     return _STORAGES.get(kind, kind), text(key), whole_numbers([count])[0]

@@ -1,4 +1,4 @@
-"""Bytes to tensors: the one place where the readers of pickles and other containers need torch."""
+"""Turns bytes into tensors. This is the one place where the readers of pickles and other containers need torch."""
 
 import errno
 from pathlib import Path

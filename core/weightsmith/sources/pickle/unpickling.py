@@ -46,7 +46,10 @@ class _Limited:
 
 
 def unpickle(stream: IO[bytes]) -> Any:
-    """A class or function is given as its dotted name, a set as a list, and a persistent id as a call of `None`."""
+    """Reads a pickle as plain data.
+
+    A class or function is given as its dotted name, a set as a list, and a persistent id as a call of `None`.
+    """
     machine = _Machine()
     for opcode, argument, _ in pickletools.genops(cast(IO[bytes], _Limited(stream))):
         machine.step(opcode.name, argument)
@@ -54,7 +57,7 @@ def unpickle(stream: IO[bytes]) -> Any:
 
 
 def entries(value: object) -> dict[Any, Any]:
-    """Those of a dict, or of any object that is filled like one."""
+    """The entries of a dict, or of any pickled object that is filled like one."""
     return value.items if isinstance(value, Call) else value if isinstance(value, dict) else {}
 
 
@@ -128,7 +131,7 @@ class _Machine:
         raise ValueError(f"its pickle has the instruction {opcode}, which no checkpoint needs")
 
     def _take(self, count: int | None) -> list[Any]:
-        """That many from the top of the stack, or all since the last mark."""
+        """Pops `count` values from the stack, or with no count all of them since the last mark."""
         start = self._marks.pop() if count is None else len(self.stack) - count
         if start < 0:
             raise ValueError("its pickle is out of order")
@@ -137,6 +140,9 @@ class _Machine:
 
 
 def _as_dict(flat: list[Any]) -> dict[Any, Any]:
-    """A tuple is wrapped as a key, since hashing it would follow its nesting to any depth."""
+    """Builds a dict from alternating keys and values.
+
+    A tuple is wrapped as a key, since hashing it would follow its nesting to any depth.
+    """
     keys = (Call("tuple", key) if isinstance(key, tuple | list) else key for key in flat[::2])
     return dict(zip(keys, flat[1::2], strict=True))

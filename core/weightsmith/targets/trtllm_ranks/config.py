@@ -11,7 +11,7 @@ from .names import USUALLY_EXCLUDED
 
 def rank_config(request: Request, dialect: Dialect | None) -> dict[str, Any]:
     architecture, recipe, form = request.architecture, request.recipe, rank_form(request.architecture)
-    # The loader pads this size itself, and rightly so only for separate, dense linears of the weight-only kernels.
+    # The loader pads this size itself, but correctly only for separate, dense linears of the weight-only kernels.
     is_plain = not (architecture.experts or form.always_pads or request.excluded)
     is_joined = any(module.role == "gate_up_proj" for module in architecture.layer_modules)
     pads_itself = dialect and rules.kernel_tile(dialect.scheme) and is_plain and not is_joined
@@ -40,7 +40,7 @@ def rank_config(request: Request, dialect: Dialect | None) -> dict[str, Any]:
 
 
 def _quantization(request: Request, dialect: Dialect | None) -> dict[str, Any]:
-    """Only the keys that matter: one that a release does not know is fatal."""
+    """Builds the `quantization` section, with only the keys that matter: a release fails on one that it lacks."""
     recipe = request.recipe
     keys: dict[str, Any] = {
         "quant_algo": dialect and dialect.label,

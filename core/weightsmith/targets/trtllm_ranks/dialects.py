@@ -20,7 +20,7 @@ _PRE_QUANT_SCALE = Field("prequant_scaling_factor", "pre_quant_scale", form="vec
 
 
 def rank_dialect(name: FormatChoice, request: Request) -> Dialect | None:
-    """None for a format that rank files cannot hold."""
+    """How rank files store a format, or None for one that they cannot hold."""
     if name == "auto":
         return None
     recipe = request.recipe

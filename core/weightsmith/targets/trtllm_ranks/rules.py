@@ -1,4 +1,4 @@
-"""What TensorRT-LLM's loader and kernels demand of rank files. Much of what breaks these loads, and computes noise."""
+"""What TensorRT-LLM's loader and kernels demand of rank files. Files that break a rule often load and give noise."""
 
 from collections.abc import Iterator
 
@@ -21,7 +21,7 @@ def body_dialect(request: Request) -> Dialect | None:
 
 
 def kernel_tile(scheme: QuantScheme) -> int | None:
-    """The weight-only kernels round every width of a rank's linear up to this."""
+    """The multiple that the weight-only kernels round a rank's widths up to. It is None for other kernels."""
     return None if scheme.inputs and not scheme.through_fp8 else max(64, scheme.weights.group or 0)
 
 
@@ -57,7 +57,7 @@ def misfits(request: Request) -> list[str]:
     architecture, recipe, dialect = request.architecture, request.recipe, body_dialect(request)
     tp, hidden = recipe.tp, architecture.hidden
     if tp > 1 and not rank_form(architecture).splits:
-        return ["TensorRT-LLM's class for it computes rightly only with whole layers"]
+        return ["TensorRT-LLM's class for it gives correct results only with whole layers"]
     if tp % recipe.ep:
         return [f"{tp} GPUs do not make {recipe.ep} equal groups for the experts"]
     if found := head_misfits(architecture, tp):

@@ -95,7 +95,7 @@ def _block(request: Request, dialect: Dialect | None, block: Block, held_by: Ite
 
 
 def _entry(request: Request, modules: list[Module], rank: int, empty: Entry) -> Entry:
-    """`empty` with this rank's pieces of the modules that it stacks."""
+    """Fills the entry `empty` with this rank's pieces of the modules that it stacks."""
     first, head_size, form = modules[0], request.architecture.head_size, rank_form(request.architecture)
     if first.is_routed:
         ep, each = request.recipe.ep, len(modules) // request.architecture.experts
@@ -108,7 +108,7 @@ def _entry(request: Request, modules: list[Module], rank: int, empty: Entry) -> 
         bias = Field("bias", "zeros", shape=first.shape[:1])
     by_head = form.qkv_by_head and empty.name.endswith(QKV)
     own_pieces = tuple(pieces(modules, head_size, request.recipe.tp, rank, by_head=by_head))
-    return replace(empty, pieces=own_pieces, fields=empty.fields + (bias,) * first.bias)
+    return replace(empty, pieces=own_pieces, fields=(*empty.fields, bias) if first.bias else empty.fields)
 
 
 def _storage(
@@ -142,7 +142,10 @@ def _storage(
 def _plugin_input_scales(
     request: Request, scheme: QuantScheme, block: Block, file: str, prefix: str
 ) -> Iterator[Entry]:
-    """The plugins quantize a linear's input in the module before it, which needs the reciprocal of its scale."""
+    """Lays out the `scale_to_int` tensors of the SmoothQuant plugins.
+
+    The plugins quantize a linear's input in the module before it, which needs the reciprocal of the input's scale.
+    """
     form = rank_form(request.architecture)
     scale = Field("scale_to_int", "input_scale" if scheme.static_inputs else "ones", "F32", "one", reciprocal=True)
     for input_group in block.input_groups:

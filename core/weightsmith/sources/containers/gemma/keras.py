@@ -98,7 +98,7 @@ def _arrays(place: Place, file: str) -> Iterator[Array]:
 
 
 def _stated(settings: Settings, tensors: Sorted, query: Array) -> dict[str, Any]:
-    """A size that is left out follows from the tensors."""
+    """Translates Keras's settings into Hugging Face's terms. A size that is left out follows from the tensors."""
     heads, width, head_size = query.shape
     stated: dict[str, Any] = {key: settings.count(own, 0) for key, own in _SIZES.items() if settings.has(own)}
     if both_branches := settings.count("intermediate_dim", 0):

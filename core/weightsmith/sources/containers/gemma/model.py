@@ -27,13 +27,13 @@ _TOKENS = {"bos_token_id": 2, "eos_token_id": 1, "pad_token_id": 0}
 
 
 def by_head(array: Array) -> Array:
-    """From [heads, hidden, head size]."""
+    """Turns a weight [heads, hidden, head size] into a linear's [heads * head size, hidden]."""
     heads, width, size = array.expect(None, None, None).shape
     return array.changed(lambda tensor: tensor.transpose(1, 2).flatten(0, 1), (heads * size, width))
 
 
 def from_heads(array: Array) -> Array:
-    """From [heads, head size, hidden]."""
+    """Turns a weight [heads, head size, hidden] into a linear's [hidden, heads * head size]."""
     heads, size, width = array.expect(None, None, None).shape
     return array.changed(lambda tensor: tensor.flatten(0, 1).T, (width, heads * size))
 
@@ -50,7 +50,11 @@ def gemma_source(
     head_size: int,
     stated: Mapping[str, Any],
 ) -> Source:
-    """`places` are where the tokenizer may be, the first in `repository`. `stated` is in Hugging Face's terms."""
+    """Presents Gemma's tensors as a source in the Hugging Face layout.
+
+    `places` are where the tokenizer may be, and the first is in `repository`. `stated` holds the checkpoint's own
+    settings, in Hugging Face's terms.
+    """
     name = repository.name
     rows, width = tensors.needed(EMBEDDING, name).expect(None, None).shape
     queries, keys, inner = (

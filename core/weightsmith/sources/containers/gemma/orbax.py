@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
+from ....dtypes import ceil_div
 from ....errors import Refused
 from ....files import FINISH_COPYING
 from ....wording import listed
@@ -40,7 +41,7 @@ def is_orbax(place: Place) -> bool:
 
 
 def open_orbax(repository: Repository, places: Sequence[Place]) -> Source:
-    """`places` are the checkpoint's, and then those around it."""
+    """Opens an Orbax checkpoint. `places` are its own folder, and then the folders around it."""
     place = places[0]
     try:
         import tensorstore
@@ -73,7 +74,10 @@ def open_orbax(repository: Repository, places: Sequence[Place]) -> Source:
 
 
 def _with_indexes_at_hand(repository: Repository, place: Place) -> Path:
-    """tensorstore reads local files only. From the Hub, those that describe the arrays are enough for a plan."""
+    """Fetches the files that describe the arrays, and returns their local folder.
+
+    tensorstore reads local files only, and those files are enough for a plan.
+    """
     files = [*_every_file(place, _DEEPEST)]
     for file in files:
         inner = file.removeprefix(place.path)
@@ -104,9 +108,9 @@ def _metadata(place: Place) -> Settings:
 
 
 def _absent_chunks(place: Place, name: str, stored: Any, found: int) -> str | None:
-    """A refusal; or only a warning, since older releases of Orbax leave out a chunk that is all zeros."""
+    """Refuses an array with missing chunks, or only warns, since older Orbax leaves out a chunk of all zeros."""
     steps = stored.chunk_layout.write_chunk.shape or ()
-    if found >= (needed := prod(-(-size // step) for size, step in zip(stored.shape, steps, strict=True))):
+    if found >= (needed := prod(ceil_div(size, step) for size, step in zip(stored.shape, steps, strict=True))):
         return None
     cause = f"{place.name(name)} has only {found} of its {needed} chunks."
     if stored.fill_value is None or _metadata(place).flag("store_array_data_equal_to_fill_value", False):
@@ -115,7 +119,10 @@ def _absent_chunks(place: Place, name: str, stored: Any, found: int) -> str | No
 
 
 def _check_folders(place: Place, found: set[str]) -> None:
-    """No config counts the layers, so one that is lost would otherwise go unnoticed."""
+    """Refuses a checkpoint that lacks an array which its metadata lists.
+
+    No config counts the layers, so a lost one would otherwise go unnoticed.
+    """
     tree = _metadata(place).section("tree_metadata")
     leaves = (Settings(leaf, place.name(_METADATA)) for leaf in tree.values() if isinstance(leaf, dict))
     stored = (leaf for leaf in leaves if not leaf.part("value_metadata").flag("skip_deserialize", False))
@@ -143,7 +150,7 @@ def _array(name: str, file: str, stored: Any) -> Array:
 
 
 def _sort(arrays: list[Array], tensors: Sorted, name: str) -> int:
-    """Gives the size of a head."""
+    """Puts the arrays into `tensors` by their roles, and returns the head size."""
     head_size, width = 0, 0
     for array in sorted(arrays, key=lambda array: "embedder" not in array.name):  # the embedding tells the width
         found = _NAME.fullmatch(array.name.replace("/", "."))

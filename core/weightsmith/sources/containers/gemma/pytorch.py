@@ -91,5 +91,5 @@ def _stated(settings: Settings, is_second: bool) -> dict[str, Any]:
     if kinds := settings.items("attn_types"):  # an enum's number or name; the list repeats
         is_local = [kind == 2 or "LOCAL" in str(kind).upper() for kind in kinds]
         if is_local != [True, False] * (len(kinds) // 2):
-            raise settings.unsupported("attn_types", "Gemma 2 is read only with local and global layers by turns")
+            raise settings.unsupported("attn_types", "Gemma 2 is read only with alternating local and global layers")
     return stated

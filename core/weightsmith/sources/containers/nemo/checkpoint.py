@@ -44,7 +44,10 @@ def _pickles(place: Place) -> list[str]:
 def open_nemo(
     repository: Repository, place: Place, pickle: str | None = None, files: Mapping[str, int] | None = None
 ) -> Source:
-    """`pickle` is a rank's file that the user named, and `files` the archive that `place` is in."""
+    """Opens a NeMo checkpoint.
+
+    `pickle` is a rank's file that the user named, and `files` the archive that `place` is in.
+    """
     while not (pickle or is_nemo(place) or _pickles(place)) and len(place.folders) == 1:
         place = place.inside(place.folders[0])  # packed along with its folder
     if _is_nemo2(place):
@@ -90,7 +93,7 @@ def _distributed(place: Place) -> tuple[str, list[Stage]]:
 
 
 def _rank_files(place: Place, pickle: str | None) -> list[list[tuple[Place, str]]]:
-    """For each pipeline stage, those of its ranks."""
+    """Lists the weight files by pipeline stage, and within each stage by rank."""
     numbered = {(int(m[2] or 0), int(m[1])): m[0] for m in filter(None, map(_RANK_FOLDER.fullmatch, place.folders))}
     if pickle or not numbered:
         return [[(place, pickle or _pickle_in(place))]]
@@ -124,7 +127,7 @@ def _by_rank(ranks: list[list[tuple[Place, str]]], decoder: Decoder) -> tuple[st
 
 
 def _saved(place: Place, file: str) -> Settings:
-    """The settings that a trainer's checkpoint carries."""
+    """Reads the settings that are saved inside a trainer's checkpoint."""
     content = read_index(place, file).content
     with parsing(place.name(file), "NeMo checkpoint"):
         saved = _unwrapped(entries(content).get("hyper_parameters"))
@@ -134,13 +137,16 @@ def _saved(place: Place, file: str) -> Settings:
 
 
 def _unwrapped(node: Any) -> Any:
-    """OmegaConf keeps each value in an object of its own."""
+    """Takes a value out of the object that OmegaConf wraps it in."""
     state = entries(node.state) if isinstance(node, Call) else {}
     return state.get("_content", state.get("_val", node.items if isinstance(node, Call) else node))
 
 
 def _plain(node: Any, widths: tuple[int, ...] = (1000, 50, 2)) -> Any:
-    """No more of each level than can matter: a pickle may repeat one part any number of times."""
+    """Turns pickled settings into plain values, keeping at most `widths` items at each level.
+
+    The limit is needed because a pickle may repeat one part any number of times.
+    """
     value, width = _unwrapped(node), widths[0] if widths else 0
     if isinstance(value, dict):
         return {key: _plain(inner, widths[1:]) for key, inner in islice(value.items(), width) if isinstance(key, str)}
@@ -155,7 +161,10 @@ def _tokenizer(place: Place, settings: Settings, name: str, notes: list[str]) ->
     stated = Settings({**settings.values, **settings.section("tokenizer")}, settings.origin)
 
     def member(*keys: str) -> str | None:
-        """Packing puts a hash before a file's name. Only a name that is listed here is ever opened."""
+        """Finds the file that a setting names. Packing a .nemo puts a hash before each file's name.
+
+        Only a name that the checkpoint lists is ever opened.
+        """
         values = (stated.values.get(key) for key in keys)
         wanted = next((PurePosixPath(v.removeprefix("nemo:")).name for v in values if isinstance(v, str)), "")
         names = (*place.matching("*"), *place.folders) if wanted else ()

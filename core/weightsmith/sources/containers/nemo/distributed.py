@@ -7,7 +7,7 @@ from itertools import product
 from math import prod
 from typing import IO, Any
 
-from ....dtypes import DTYPE_BYTES
+from ....dtypes import DTYPE_BYTES, ceil_div
 from ....errors import Refused
 from ...pickle.index import PickleIndex, parsing, type_code
 from ...pickle.unpickling import LARGEST_PICKLE, Call, entries, text, unpickle, whole_numbers
@@ -22,7 +22,7 @@ Wanted = Callable[[str], bool]
 
 
 def distributed_arrays(place: Place, wanted: Wanted) -> tuple[str, dict[str, Array]]:
-    """The backend's name, and the tensors. Those that are not `wanted` are not even looked at."""
+    """Returns the backend's name and the `wanted` tensors. The other tensors are not examined."""
     usual = "torch_dist" if _INDEX in place.files else "zarr"
     stated = "metadata.json" in place.files
     backend = read_settings(place, "metadata.json").text("sharded_backend", usual) if stated else usual
@@ -42,7 +42,7 @@ def _zarr_array(place: Place, name: str) -> Array:
         shape, chunk = whole_numbers(facts.items("shape")), whole_numbers(facts.items("chunks"))
         if (dtype := _ZARR_TYPES.get(facts.text("dtype", ""))) is None:
             raise ValueError(f"its type {facts.text('dtype', '')} is not a float")
-        counts = [-(-size // step) for size, step in zip(shape, chunk, strict=True)]
+        counts = [ceil_div(size, step) for size, step in zip(shape, chunk, strict=True)]
         if not 0 < prod(counts) < len(place.files):
             raise ValueError(f"it needs {prod(counts)} chunks")
         pieces = []
@@ -93,7 +93,10 @@ def _torch_array(place: Place, name: str, facts: dict[str, Any], stored: dict[tu
 def _locate(
     place: Place, file: str, start: int, length: int, dtype: str, shape: Shape, _: IO[bytes]
 ) -> tuple[int, Shape]:
-    """Each piece is a whole `torch.save` of one tensor, perhaps without the axes that it is stacked along."""
+    """Finds the byte at which a piece's data starts, and its strides.
+
+    Each piece is a whole `torch.save` of one tensor, perhaps without the axes that it is stacked along.
+    """
     with window(place.stream(file), start, length) as stream:
         index = PickleIndex(stream, place.name(file))
         tensor = index.tensors[""]

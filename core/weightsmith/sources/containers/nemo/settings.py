@@ -30,7 +30,7 @@ _CLASSES = re.compile(
     r"(GPT|Transformer|(Code)?Llama(2|3|31|32)?|Mistral(NeMo)?|Mixtral|Nemotron[34]?|(Code)?Gemma2?|Starcoder2?"
     r"|Qwen(2|25|3))Config"
 )
-# What those classes set that are built like Llama, for a file that leaves it out.
+# The defaults of the Llama-like classes, for the settings that a file leaves out.
 _LIKE_LLAMA = re.compile("Llama|Mistral|Mixtral|Qwen")
 _LLAMA_DEFAULTS: dict[str, Any] = {
     "normalization": "RMSNorm",
@@ -55,7 +55,7 @@ _ROTARY_SHARE, _FUNCTION = "rotary_percentage rotary_percent", "activation_func 
 
 @dataclass(frozen=True)
 class Decoder:
-    """Where the two generations spell a setting differently, NeMo 1's comes first."""
+    """A NeMo decoder's settings. Where NeMo 1 and 2 spell one differently, NeMo 1's spelling comes first."""
 
     settings: Settings
 
@@ -83,7 +83,7 @@ class Decoder:
         return cls(Settings((_LLAMA_DEFAULTS if is_like_llama else {}) | stated, settings.origin))
 
     def with_stored_biases(self, has_biases: bool) -> "Decoder":
-        """Where the settings are silent, the tensors tell."""
+        """Takes from the tensors whether the model has biases, if the settings do not say."""
         if any(map(self.settings.has, _BIAS.split())):
             return self
         return Decoder(Settings({**self.settings.values, "bias": has_biases}, self.settings.origin))
@@ -157,11 +157,14 @@ class Decoder:
         usual = {"layernorm_epsilon": _USUAL_EPSILON} | ({"rotary_base": _USUAL_BASE} if self.is_rotary else {})
         assumed = " and ".join(f"{key} = {value}" for key, value in usual.items() if not self.settings.has(key))
         silence = f"{self.settings.origin} is read with {assumed}. Add the values if {self._class} has others."
-        return [silence] * bool(assumed and self._class) + self._routing_warnings
+        return [silence, *self._routing_warnings] if assumed and self._class else self._routing_warnings
 
     @property
     def _routing_warnings(self) -> list[str]:
-        """NeMo sets this when it imports a Mixtral, and passes over it when it exports one."""
+        """Warns that `moe_router_pre_softmax` is dropped.
+
+        NeMo sets it on importing a Mixtral, and ignores it on export.
+        """
         if not (self.experts and self.settings.flag("moe_router_pre_softmax", False)):
             return []
         if "Mixtral" not in self._class:
@@ -172,7 +175,7 @@ class Decoder:
         ]
 
     def config(self, vocabulary: int, positions: int | None) -> dict[str, Any]:
-        """`positions` are the rows of a learned table."""
+        """Builds the Hugging Face config. `positions` is the number of rows in a learned position table."""
         settings = self.settings
         traits = _Traits(settings)
         inner = "moe_ffn_hidden_size ffn_hidden_size" if self.experts else "ffn_hidden_size"
@@ -268,7 +271,10 @@ class Decoder:
         return "starcoder2", own | settings
 
     def _with_learned_positions(self, traits: "_Traits", common: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-        """GPT-2 has its own names for the sizes, which take the place of the common ones."""
+        """Picks the architecture for a model with learned positions.
+
+        GPT-2 has its own names for the sizes, which take the place of the common ones.
+        """
         traits.take("bias", "qkv_bias")
         if (unscaled := traits.take("unscaled_scores")) and self.settings.flag("apply_query_key_layer_scaling", True):
             raise traits.refusal(
@@ -314,7 +320,7 @@ class Decoder:
 
     @property
     def _rope(self) -> dict[str, Any]:
-        """In the older spelling, which transformers and every server read."""
+        """The RoPE settings in their older spelling, which transformers and every server read."""
         settings, scaling = self.settings, None
         if settings.flag(
             "scale_positional_embedding rope_scaling", settings.has("old_context_len") and bool(self._class)
@@ -334,7 +340,10 @@ class Decoder:
 
 
 class _Traits:
-    """What sets a model apart from the plainest decoder. An architecture takes those it has; one left over refuses."""
+    """The features in which a model differs from the plainest decoder.
+
+    An architecture takes the features that it has. If any is left over, the model is refused.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -342,7 +351,7 @@ class _Traits:
         self._left: list[str] = []
 
     def note(self, **traits: tuple[bool, str]) -> None:
-        """Whether the model has each, and the keys that may say so."""
+        """Records, for each trait, whether the model has it and which keys may say so."""
         self._keys |= {trait: keys for trait, (_, keys) in traits.items()}
         self._left += [trait for trait, (holds, _) in traits.items() if holds]
 

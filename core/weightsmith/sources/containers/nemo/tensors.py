@@ -75,7 +75,7 @@ def sort_tensors(stages: Sequence[Stage], decoder: Decoder) -> Sorted:
 
 
 def _sort(name: str, ranks: list[Array], first_layer: int, is_joined: bool, decoder: Decoder, tensors: Sorted) -> None:
-    """`is_joined` where the MLP's gate and its up projection are one matrix."""
+    """Puts one stored tensor into `tensors` by its role. `is_joined` means that gate and up are one matrix."""
     short = _PREFIXES.sub("", name, count=1)
     if why := next((why for pattern, why in _DROPPED.items() if re.search(pattern, short)), None):
         tensors.dropped[name] = why
@@ -95,7 +95,7 @@ def _role(path: str, roles: Mapping[str, str]) -> str | None:
 def _unstacked(
     name: str, ranks: list[Array], decoder: Decoder
 ) -> Iterator[tuple[int | None, str, str, str, list[Array]]]:
-    """Its layer, role, expert's suffix and part, with each rank's piece. Nothing, for a name that is not known."""
+    """Yields a tensor's layer, role, expert suffix and part, with each rank's piece. An unknown name yields nothing."""
     if not (parts := _PART.fullmatch(name)):
         return
     path, part, half = parts.groups()
@@ -112,7 +112,7 @@ def _unstacked(
 
 
 def _numbered(number: str | None, ranks: list[Array], count: int) -> Sequence[tuple[int | None, list[Array]]]:
-    """Where the name has no number, the first axis has."""
+    """Pairs the pieces with their layer's or expert's number, from the name or else along the stacked first axis."""
     if number is not None:
         return [(int(number), ranks)]
     for array in ranks:
@@ -135,7 +135,7 @@ def _merged(role: str, part: str, ranks: list[Array], is_joined: bool, decoder: 
 
 
 def _query_key_value(ranks: list[Array], decoder: Decoder) -> Iterator[Sequence[Array]]:
-    """The runs of rows that make each of the three."""
+    """Splits a fused QKV matrix into the runs of rows that make Q, K and V."""
     queries, size = decoder.heads // decoder.groups, decoder.head_size
     whole = joined(ranks)
     whole.expect(decoder.groups * (queries + 2) * size, *whole.shape[1:])
