@@ -1,1 +1,1 @@
-"""The command line and the wizard: two ways into the core, with no conversion logic of their own."""
+"""The command line and the wizard. Both are front ends to the core, and hold no conversion logic."""

@@ -1,12 +1,11 @@
-"""The command that does what a recipe says."""
+"""Turns a recipe into the equivalent `weightsmith convert` command."""
 
 import os
 import shlex
 from collections.abc import Iterator
 
 from weightsmith import Calibration, HubAccess, Recipe
-from weightsmith.files import absolute
-from weightsmith.recipe_file import RECIPE_FILE
+from weightsmith.frontend import RECIPE_FILE, absolute
 
 _NOT_OPTIONS = (
     *("version", "model", "calibration", "verify"),
@@ -16,7 +15,7 @@ _CALIBRATION_FLAGS = {"data": "--calib", "seed": "--seed"}
 
 
 def equivalent_command(recipe: Recipe, access: HubAccess | None = None, *, overwrite: bool = False) -> str:
-    """A token is never shown."""
+    """Return the shell command that does what the recipe says. A Hub token is never included."""
     words = ["weightsmith", "convert", f"./{recipe.model}" if recipe.model.startswith("-") else recipe.model]
     for key in _asked(recipe):
         words += _option("-o" if key == "output" else "--" + key.replace("_", "-"), getattr(recipe, key))

@@ -1,4 +1,4 @@
-"""Bars, charts and marked words, for the command line and the wizard alike. None of them depends on colour."""
+"""Text bars, charts and tables for the command line and the wizard. All of them can be read without colour."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -14,11 +14,12 @@ _HEIGHTS = "▁▂▃▄▅▆▇█"
 
 
 def plain(words: Words, style: str = "") -> Text:
-    """Whatever a path, a config or the Hub says stays text: never markup, and never a terminal's escape."""
+    """Return the words as literal text, so that no path, config or Hub reply can inject markup or terminal escapes."""
     return words if isinstance(words, Text) else Text.assemble((printable(words), style))
 
 
 def joined(*parts: Words | tuple[str, str]) -> Text:
+    """Concatenate the parts, each of which is a text or a (text, style) pair."""
     return Text().join(plain(*part) if isinstance(part, tuple) else plain(part) for part in parts)
 
 
@@ -31,12 +32,12 @@ def verdict(word: str | None) -> Text:
 
 
 def bar(fraction: float, width: int, style: str = GOOD) -> Text:
-    filled = max(min(round(fraction * width), width), fraction > 0)
+    filled = max(min(round(fraction * width), width), 1 if fraction > 0 else 0)
     return Text.assemble(("■" * filled, style), ("·" * (width - filled), FAINT))
 
 
 def columns(values: Sequence[float], top: float, width: int, height: int = 1, style: str = ACCENT) -> list[Text]:
-    """The latest values as upright bars, on a scale that is fixed from zero to `top`."""
+    """Draw the latest values as upright bars, on a fixed scale from zero to `top`."""
     steps = len(_HEIGHTS)
     levels = [max(1, round(min(value / top, 1) * steps * height)) if top else 1 for value in values[-width:]]
     rows = []
@@ -47,7 +48,7 @@ def columns(values: Sequence[float], top: float, width: int, height: int = 1, st
 
 
 def table_rows(rows: Sequence[Sequence[Words]], right: Iterable[int] = (), gap: int = 2) -> list[Text]:
-    """Cells in columns. The last cell of a row runs on as far as it likes, unless its column is aligned `right`."""
+    """Align cells in columns. A row's last cell does not widen its column, unless that column is in `right`."""
     cells, right, widths = [[plain(cell) for cell in row] for row in rows], set(right), dict[int, int]()
     most = max(map(len, cells), default=0)
 
@@ -66,7 +67,7 @@ def table_rows(rows: Sequence[Sequence[Words]], right: Iterable[int] = (), gap: 
 
 
 def short_path(name: str | Path) -> str:
-    """From the current folder or from home, where it is under one of them."""
+    """Abbreviate a path that lies under the current folder or the home folder."""
     path = Path(name)
     for start, mark in ((Path.cwd(), "."), (Path.home(), "~")):
         if path.is_absolute() and path.is_relative_to(start) and start.parent != start:
@@ -75,14 +76,15 @@ def short_path(name: str | Path) -> str:
 
 
 def counted(number: int) -> str:
+    """Abbreviate a count, as in 8.0B or 135M."""
     for limit, letter in ((10**12, "T"), (10**9, "B"), (10**6, "M"), (10**3, "k")):
         if number >= limit:
-            return f"{number / limit:.{int(number < 10 * limit)}f}{letter}"
+            return f"{number / limit:.{1 if number < 10 * limit else 0}f}{letter}"
     return str(number)
 
 
 def plural(count: int, word: str) -> str:
-    return f"{count:,} {word}{'s' * (count != 1)}"
+    return f"{count:,} {word}{'' if count == 1 else 's'}"
 
 
 def roughly(seconds: float) -> str:

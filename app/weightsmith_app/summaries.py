@@ -1,19 +1,17 @@
-"""The core's results as labelled lines of plain text, for the command line and the wizard alike."""
+"""Turns the core's plans and reports into (label, text) rows for the command line and the wizard."""
+
+from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from rich.table import Table
 
+import weightsmith
+from weightsmith import frontend
 from weightsmith.wording import duration, size
 
 from .drawing import plain, roughly, short_path, table_rows
-
-if TYPE_CHECKING:  # the wizard's first frame comes before the planner is imported
-    from weightsmith import Inspection, Plan, Quality, Report
-    from weightsmith.planning.advice import Adviser
-    from weightsmith.planning.estimates.machine import Check, Readiness
 
 Rows = list[tuple[str, str]]
 
@@ -27,7 +25,7 @@ def as_table(rows: Rows) -> Table:
     return table
 
 
-def model_rows(model: "Inspection") -> Rows:
+def model_rows(model: weightsmith.Inspection) -> Rows:
     count = model.parameters
     download = f"{size(model.download_bytes)} to download" if model.download_bytes else "on this machine"
     return [
@@ -43,8 +41,12 @@ def model_rows(model: "Inspection") -> Rows:
     ]
 
 
-def plan_rows(plan: "Plan") -> Rows:
-    from weightsmith.planning.runtimes.support import RUNTIMES
+def size_change(plan: weightsmith.Plan) -> str:
+    about = "about " if plan.is_estimate else ""
+    return f"{size(plan.model.size)} -> {about}{size(plan.weight_bytes)}"
+
+
+def plan_rows(plan: weightsmith.Plan) -> Rows:
 
     recipe, settings, native = plan.recipe, plan.recipe.calibration, plan.model.family.native
     details = (
@@ -54,12 +56,10 @@ def plan_rows(plan: "Plan") -> Rows:
         ("other weights in", recipe.dtype),
     )
     extras = [f"{label} {value}" for label, value in details if value]
+    runtime = frontend.RUNTIMES[plan.runtime].title if plan.runtime else "none known"
     rows = [
         ("Model", recipe.model),
-        (
-            "Runtime",
-            f"{RUNTIMES[plan.runtime].title if plan.runtime else 'none known'}, TP {recipe.tp} x PP {recipe.pp}",
-        ),
+        ("Runtime", f"{runtime}, TP {recipe.tp} x PP {recipe.pp}"),
         ("Target", f"{recipe.target}, as {native.title}" if recipe.native and native else str(recipe.target)),
         ("Format", ", ".join([recipe.format, *extras])),
     ]
@@ -67,7 +67,7 @@ def plan_rows(plan: "Plan") -> Rows:
         method = f", method {recipe.method}" if recipe.method else ""
         rows.append(("Calibration", f"{settings.data}, {settings.samples} x {settings.length} tokens{method}"))
     if plan.layout:
-        rows.append(("Weights", f"{size(plan.model.size)} -> {'about ' * plan.is_estimate}{size(plan.weight_bytes)}"))
+        rows.append(("Weights", size_change(plan)))
         rows.append(("Quantized", f"{plan.quantized_share:.1%} of the weights"))
     if plan.loads_in:
         rows.append(("Loads in", plan.loads_in))
@@ -77,23 +77,25 @@ def plan_rows(plan: "Plan") -> Rows:
 
 
 def labelled(label: str, values: list[str]) -> Rows:
+    """Return a row for each value, with the label on the first only."""
     return [("" if index else label, value) for index, value in enumerate(values)]
 
 
-def serving_rows(adviser: "Adviser", owned: int | None) -> Rows:
-    """The layouts of up to one machine, or up to the recommended one, and what the adviser would choose."""
-    from weightsmith.planning.advice import GPUS_IN_A_MACHINE
+def serving_rows(adviser: frontend.Adviser, owned: int | None) -> Rows:
+    """Describe serving: the memory of each layout, and the advice. `owned` counts such GPUs in this machine."""
 
     recipe, chosen = adviser.recipe, adviser.offer()
     layout, format = adviser.recommended_layout(recipe.format, owned), adviser.recommended_format()
-    most = max(GPUS_IN_A_MACHINE, chosen.gpus, layout.offer.gpus if layout else 0)
+    most = max(frontend.GPUS_IN_A_MACHINE, chosen.gpus, layout.offer.gpus if layout else 0)
     table = [["", "GPUs", "Layout", "Weights", "KV cache", "Reserve", "Per GPU", ""]]
     for offer in adviser.layouts(recipe.format, owned):
         if not offer.problems and offer.gpus <= most:
             stage, mark = offer.footprint.fullest, ">" if offer is chosen else ""
             sizes = map(size, (stage.weights, stage.cache, stage.reserve, stage.total))
             table.append([mark, str(offer.gpus), offer.layout, *sizes, offer.footprint.verdict or ""])
-    where = f"on {recipe.gpu}" + ", as in this machine" * bool(owned) if recipe.gpu else "on a GPU that --gpu can name"
+    where = f"on {recipe.gpu}" if recipe.gpu else "on a GPU that --gpu can name"
+    if recipe.gpu and owned:
+        where += ", as in this machine"
     advice = [f"Format: {format.reason}"] if format else []
     advice += [f"Layout: {layout.reason}"] if layout else []
     return [
@@ -103,17 +105,17 @@ def serving_rows(adviser: "Adviser", owned: int | None) -> Rows:
     ]
 
 
-def check_text(check: "Check") -> str:
+def check_text(check: frontend.Check) -> str:
     place = f"in {short_path(check.folder)}" if check.folder else check.remark
     return f"{size(check.needed)} of {size(check.available)} free {place}".rstrip()
 
 
-def machine_rows(readiness: "Readiness") -> Rows:
+def machine_rows(readiness: frontend.Readiness) -> Rows:
     checks = [f"{check.name}: {check.verdict}, {check_text(check)}" for check in readiness.checks]
     return labelled("Converting", [f"{roughly(readiness.seconds)} on {readiness.device} (an estimate)", *checks])
 
 
-def quality_rows(quality: "Quality") -> Rows:
+def quality_rows(quality: weightsmith.Quality) -> Rows:
     rows = [
         ("KL", f"{quality.kl:.4f} per token (0 is identical), on {quality.tokens:,} tokens of {quality.text}"),
         ("Perplexity", f"{quality.source_perplexity:.2f} -> {quality.perplexity:.2f}"),
@@ -130,12 +132,12 @@ def mix_of(layer_formats: Mapping[str, str]) -> str:
     return ", ".join(f"{count} linears in {name}" for name, count in Counter(layer_formats.values()).most_common())
 
 
-def peak_memory(report: "Report") -> str:
+def peak_memory(report: weightsmith.Report) -> str:
     on_gpu = f", {size(report.peak_gpu_bytes)} GPU" if report.peak_gpu_bytes else ""
     return f"{size(report.peak_ram_bytes)} RAM{on_gpu}"
 
 
-def report_rows(report: "Report") -> Rows:
+def report_rows(report: weightsmith.Report) -> Rows:
     quality = report.quality
     return [
         ("Output", report.output),
@@ -152,5 +154,5 @@ def report_rows(report: "Report") -> Rows:
     ]
 
 
-def next_step(report: "Report") -> str:
+def next_step(report: weightsmith.Report) -> str:
     return "Build the engine with:" if report.runtime == "trtllm-engine" else "Serve it with:"

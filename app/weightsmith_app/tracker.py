@@ -1,18 +1,20 @@
-"""A job's events, folded into what a progress display shows."""
+"""Accumulates a job's events into the state that a progress display shows."""
 
 import re
 from dataclasses import dataclass
 
-from weightsmith import Event, Progress
-from weightsmith.events import Batch, LayerError, Stage
+from weightsmith import Batch, Event, LayerError, Progress
+from weightsmith.frontend import Stage
 from weightsmith.wording import duration, size
 
 
 @dataclass
 class StageState:
+    """The progress of one stage of a job, such as downloading or converting."""
+
     first: Progress
     last: Progress
-    paced_from: Progress  # the first steps pay for start-up, and say little about the rest
+    paced_from: Progress  # where the estimate of speed starts; the first steps include start-up, and are left out
 
     @property
     def title(self) -> str:
@@ -36,7 +38,7 @@ class StageState:
 
     @property
     def seconds_left(self) -> float | None:
-        """None until a step has been timed, and at the head, which takes nothing like a layer's time."""
+        """Estimate the time left. It is None until a step has been timed, and at the head, which is unlike a layer."""
         steps = self.last.done - self.paced_from.done
         if steps <= 0 or self.last.detail == "head":
             return None
@@ -44,19 +46,21 @@ class StageState:
 
     @property
     def _steps_left(self) -> int:
-        """The head is converted in next to no time, so only the layers count."""
+        """Count the steps left. While converting, only layers count, since the head takes almost no time."""
         layer = re.fullmatch(r"layer (\d+) of (\d+)", self.last.detail) if self.last.stage == "convert" else None
         return int(layer[2]) - int(layer[1]) + 1 if layer else self.last.total - self.last.done
 
 
 class Tracker:
+    """The progress of a job: its stages, its latest calibration batch and the error of each layer."""
+
     def __init__(self) -> None:
         self.stages: dict[Stage, StageState] = {}
         self.batch: Batch | None = None  # the latest
         self.errors: dict[str, float] = {}
 
     def add(self, event: Event) -> StageState | None:
-        """The stage that the event moved on, if it did."""
+        """Take in an event, and return the stage that it advanced, if any."""
         if isinstance(event, Batch):
             self.batch = event
         elif isinstance(event, LayerError):

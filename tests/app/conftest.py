@@ -6,7 +6,8 @@ import pytest
 from support.simulated import SearchableHub
 from weightsmith import hardware
 from weightsmith.planning.runtimes import support
-from weightsmith_app.wizard import background, model
+from weightsmith_app.wizard import background
+from weightsmith_app.wizard.screens import model
 
 
 @pytest.fixture

@@ -1,9 +1,12 @@
+import ast
+import inspect
 import json
 import os
 import shlex
 import signal
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 
@@ -11,7 +14,7 @@ from support.checkpoints import read_json, weight_bytes
 from support.command import WEIGHTSMITH, weightsmith
 from support.published import llama_shaped
 from support.simulated import install_gpus
-from weightsmith import Progress, jobs
+from weightsmith import Progress, frontend, jobs
 from weightsmith_app.cli.commands import cli
 
 
@@ -40,11 +43,26 @@ def test_plan_prints_the_estimates_and_the_advice(tmp_path, capsys, bare_machine
 
 
 def test_the_first_frame_needs_none_of_the_slow_imports():
-    code = (
-        "import sys, weightsmith_app.cli, weightsmith_app.wizard.app, weightsmith_app.wizard.start; print(*sys.modules)"
-    )
+    modules = ", ".join(f"weightsmith_app.{name}" for name in ("cli", "wizard.app", "wizard.screens.start"))
+    code = f"import sys, {modules}; print(*sys.modules)"
     imported = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert not imported & {"pydantic", "weightsmith.planning", "huggingface_hub", "torch", "click"}
+
+
+def test_the_help_names_gptq_and_awq_and_imports_no_planner():
+    run = "cli.main(['--help'], standalone_mode=False); cli.main(['convert', '--help'], standalone_mode=False)"
+    code = f"import sys; from weightsmith_app.cli.commands import cli; {run}; print(*sys.modules)"
+    words = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert {"compat", "GPTQ", "AWQ-style"} <= words
+    assert not words & {"gram", "weightsmith.planning", "huggingface_hub", "torch"}
+
+
+def test_each_name_of_the_frontend_is_the_one_that_its_imports_declare():
+    imports = [node for node in ast.walk(ast.parse(inspect.getsource(frontend))) if isinstance(node, ast.ImportFrom)]
+    homes = {alias.name: node.module for node in imports if node.level for alias in node.names}
+    assert {*homes, "preload"} == set(frontend.__all__)
+    for name, home in homes.items():
+        assert getattr(frontend, name) is getattr(import_module(f"weightsmith.{home}"), name)
 
 
 @pytest.mark.parametrize(

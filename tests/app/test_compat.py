@@ -16,7 +16,8 @@ from support.companions import SCALES, save_draft, save_scales
 from support.containers import FIXTURES, gemma_torch_state
 from support.models import random_tokens, save_procedural, save_tokens
 from weightsmith import hardware
-from weightsmith_app.cli import main, options
+from weightsmith_app import options
+from weightsmith_app.cli import main
 from weightsmith_app.cli.commands import cli
 from weightsmith_app.cli.compat import OWN_FLAGS, SCRIPTS, translate, translation
 from weightsmith_app.command_line import equivalent_command
@@ -123,7 +124,7 @@ def test_nothing_is_dropped_or_replaced_without_a_word(flags, message):
 
 
 def test_the_default_dataset_is_upstreams_where_the_hub_has_it(monkeypatch):
-    monkeypatch.setattr(translation, "pinned", lambda data, access: data)
+    monkeypatch.setattr("weightsmith.data.dataset_rows.pinned", lambda data, access: data)
     recipe, said = translated("quantize --model_dir m --qformat fp8")
     assert (recipe.calibration.data, recipe.calibration.samples) == ("cnn_dailymail", 512)
     assert "built-in" not in said

@@ -13,8 +13,8 @@ from support.simulated import GIB, install_gpus
 from weightsmith import Calibration, HubAccess, Recipe, Refused, convert, load_recipe, plan
 from weightsmith.planning.runtimes import support
 from weightsmith_app.cli.commands import cli
-from weightsmith_app.wizard import options
-from weightsmith_app.wizard.draft import Draft
+from weightsmith_app.wizard.screens import options
+from weightsmith_app.wizard.state import WizardState
 
 pytestmark = pytest.mark.usefixtures("bare_machine")
 
@@ -79,6 +79,28 @@ def test_the_recommendation_follows_the_gpu_and_the_load_but_never_replaces_an_a
         assert (user.recipe.format, user.recipe.tp, user.recipe.concurrency) == ("int8_sq", 4, 32)
 
     drive(str(llama_shaped(tmp_path, "70B")), script)
+
+
+@pytest.mark.parametrize(("installed", "row"), [(None, "> vLLM SGLang"), ("sglang", "> SGLang installed here")])
+def test_an_installed_runtime_is_preselected_or_else_vllm(installed, row, llama, monkeypatch):
+    monkeypatch.setattr(support, "find_spec", lambda name: name == installed)
+
+    async def script(user):
+        await user.enters_until("Which program")
+        assert row in user.text
+
+    drive(str(llama), script)
+
+
+def test_a_row_that_is_chosen_twice_skips_no_step(llama):
+    async def script(user):
+        await user.enters_until("Which program")
+        for _ in range(2):
+            user.app.screen.list.action_select()
+        await user.settles()
+        assert "Which kind of GPU" in user.text
+
+    drive(str(llama), script)
 
 
 def test_an_unknown_gpu_warns_and_typed_numbers_are_checked(llama):
@@ -236,36 +258,36 @@ def test_every_key_of_a_recipe_is_reachable():
     asked_by_steps = {"model", "runtime", "gpu", "context_length", "concurrency", "tp", "pp", "format", "output"}
     written_by_a_run = {"version", "made_with", "calibration", "sha256", "layer_formats", "smaller_batches"}
     written_by_a_run.add("checksums")
-    keys = {setting.key for setting in options.settings_of(Draft(None, HubAccess()))}
+    keys = {setting.key for setting in options.settings_of(WizardState(None, HubAccess()))}
     assert {*Recipe.model_fields, *Calibration.model_fields} - keys <= asked_by_steps | written_by_a_run
 
 
 @pytest.mark.parametrize(("before", "after"), [("/models/x-fp8", "/models/x-nvfp4"), ("/models/mine", "/models/mine")])
 def test_a_folder_is_not_left_with_the_name_of_another_format(before, after):
-    draft = Draft(Recipe(model="a/x", output=before), HubAccess(), overwrite=True)
-    draft.choose_format("nvfp4")
-    assert (draft.recipe.output, draft.overwrite) == (after, before == after)
+    state = WizardState(Recipe(model="a/x", output=before), HubAccess(), overwrite=True)
+    state.choose_format("nvfp4")
+    assert (state.recipe.output, state.overwrite) == (after, before == after)
 
 
 def test_an_option_can_be_set_and_cleared_again():
-    draft = Draft(None, HubAccess())
-    start, settings = draft.recipe, {setting.flag: setting for setting in options.settings_of(draft)}
+    state = WizardState(None, HubAccess())
+    start, settings = state.recipe, {setting.flag: setting for setting in options.settings_of(state)}
     typed = {"--exclude": "down_proj, layers.0", "--max-memory": "2GiB", "--seed": "7", "--cache-dir": "/models"}
     for flag, text in typed.items():
         settings[flag].set(text)
-    assert (draft.recipe.exclude, draft.recipe.max_memory) == (("down_proj", "layers.0"), 2 * GIB)
-    assert (draft.recipe.calibration.seed, draft.access.cache_dir) == (7, "/models")
+    assert (state.recipe.exclude, state.recipe.max_memory) == (("down_proj", "layers.0"), 2 * GIB)
+    assert (state.recipe.calibration.seed, state.access.cache_dir) == (7, "/models")
     for flag in typed:
         settings[flag].set("")
-    assert (draft.recipe, draft.access) == (start, HubAccess())
+    assert (state.recipe, state.access) == (start, HubAccess())
 
 
 def test_another_model_gets_neither_the_scales_nor_the_leave_to_overwrite():
-    draft = Draft(Recipe(model="a/x", scales="x.npz", output="x"), HubAccess(), overwrite=True)
-    draft.name_model("a/x")
-    assert (draft.recipe.scales, draft.overwrite) == ("x.npz", True)
-    draft.name_model("a/y")
-    assert (draft.recipe.scales, draft.overwrite) == (None, False)
+    state = WizardState(Recipe(model="a/x", scales="x.npz", output="x"), HubAccess(), overwrite=True)
+    state.name_model("a/x")
+    assert (state.recipe.scales, state.overwrite) == ("x.npz", True)
+    state.name_model("a/y")
+    assert (state.recipe.scales, state.overwrite) == (None, False)
 
 
 def test_started_inside_the_model_the_output_goes_beside_it(own_llama, monkeypatch):
@@ -278,9 +300,9 @@ def test_a_stored_kv_cache_is_not_kept_against_the_users_word(llama, out, tmp_pa
     again = ["convert", str(out), "--kv-cache", "none", "-o", str(tmp_path / "again")]
     assert cli.main(again, standalone_mode=False) == 2
     assert "no other --kv-cache" in " ".join(capsys.readouterr().err.split())
-    draft = Draft(str(out), HubAccess())
-    draft.change(kv_cache=None)  # as the options' "default" does
-    assert plan(draft.recipe).recipe.kv_cache == "fp8"
+    state = WizardState(str(out), HubAccess())
+    state.change(kv_cache=None)  # as the options' "default" does
+    assert plan(state.recipe).recipe.kv_cache == "fp8"
 
 
 def test_a_plan_that_is_refused_at_once_has_the_same_keys(capsys):

@@ -10,10 +10,9 @@ from weightsmith import HubAccess, Notice, Recipe, hardware, jobs, plan
 from weightsmith.events import Ended
 from weightsmith.output_folder import staging_folder
 from weightsmith.planning.estimates.machine import check_machine
-from weightsmith_app.wizard.draft import Draft
-from weightsmith_app.wizard.meters import MemoryHistory
-from weightsmith_app.wizard.start import draft_of
+from weightsmith_app.wizard.state import WizardState
 from weightsmith_app.wizard.themes import first_theme
+from weightsmith_app.wizard.widgets.meters import MemoryHistory
 
 pytestmark = pytest.mark.usefixtures("bare_machine")
 
@@ -88,7 +87,7 @@ def test_the_start_screen_lists_jobs_shows_a_failure_resumes_and_clears(llama, t
         await user.presses("escape", "escape")
         await user.chooses("interrupted")
         await user.sees("INT8 weights", "A stopped job left finished layers")
-        user.app.show_jobs()
+        user.app.on_show_jobs()
         await user.settles()
         await user.chooses("partial")
         await user.presses("enter")
@@ -131,7 +130,7 @@ def test_a_report_of_another_version_does_not_hide_the_jobs(out):
 def test_a_job_resumes_with_the_cache_that_it_had(own_llama, tmp_path):
     access = HubAccess(cache_dir=str(tmp_path / "big disk"))
     job, _ = jobs.run_here(Recipe(model=str(own_llama), tp=3), access=access)
-    assert draft_of(job, Draft(None, HubAccess())).access == access
+    assert WizardState.of_job(job, HubAccess()).access == access
 
 
 def test_a_job_that_resumes_needs_no_room_for_what_it_has_written(llama, out):

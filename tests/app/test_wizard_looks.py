@@ -12,11 +12,10 @@ from weightsmith import HubAccess, Recipe
 from weightsmith.events import Ended
 from weightsmith.planning.estimates import machine
 from weightsmith.planning.estimates.workload import Workload
-from weightsmith_app.wizard import calibration, order, run, start
-from weightsmith_app.wizard.app import Wizard
+from weightsmith_app.wizard.app import ORDER, Wizard, step_class
+from weightsmith_app.wizard.screens import calibration, run, start
 
 NOW = 1_800_000_000
-STEPS = {step.__module__.rpartition(".")[2]: step for step in order.STEPS}
 sizes = pytest.mark.parametrize("size", [SMALL, LARGE], ids=["small", "large"])
 
 
@@ -34,17 +33,17 @@ def _steady_machine(bare_machine, monkeypatch):
 
 
 @sizes
-@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize("name", ORDER)
 def test_step(name, size, snap_compare, searchable_hub, tmp_path):
     searchable_hub.repositories["acme/Llama-70B"] = llama_shaped(tmp_path, "70B")
     searchable_hub.offer("acme/Llama-70B", 1_200_000, 70_553_706_496)
     searchable_hub.offer("acme/Llama-70B-Instruct", 830_000, 70_553_706_496, gated=True)
     app = Wizard("acme/Llama-70B", HubAccess())
-    app.draft.recipe = Recipe(model="acme/Llama-70B", runtime="vllm", gpu="H100", tp=2, output="/tmp/llama-fp8")
-    app.draft.open("acme/Llama-70B")
+    app.state.recipe = Recipe(model="acme/Llama-70B", runtime="vllm", gpu="H100", tp=2, output="/tmp/llama-fp8")
+    app.state.open("acme/Llama-70B")
 
     async def arrive(pilot):
-        await app.switch_screen(STEPS[name](app.draft))
+        await app.switch_screen(step_class(name)(app.state))
         await User(pilot).settles()
 
     assert snap_compare(app, terminal_size=size, run_before=arrive)

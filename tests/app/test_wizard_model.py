@@ -38,7 +38,7 @@ def test_the_hub_is_searched_and_a_gated_model_opens_with_a_token(searchable_hub
         await user.sees("Download fits", "after a download of")
         assert TOKEN not in user.app.export_screenshot()
 
-    assert drive(None, script).draft.recipe.model == "acme/tiny-gated"
+    assert drive(None, script).state.recipe.model == "acme/tiny-gated"
     assert "model.safetensors" not in hub.downloads
 
 

@@ -15,8 +15,7 @@ from support.models import edit_config, random_tokens, save_config, save_tiny
 from support.tensors import edited
 from weightsmith import HubAccess, Refused, jobs
 from weightsmith.jobs import starting
-from weightsmith_app.wizard.draft import Draft
-from weightsmith_app.wizard.start import draft_of
+from weightsmith_app.wizard.state import WizardState
 
 SMALL = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
 
@@ -105,7 +104,7 @@ def test_a_float32_model_that_overflows_float16_gets_bfloat16(model_type, dtype,
 
 def test_a_job_started_offline_is_resumed_offline(llama, out):
     job, _ = jobs.run_here(recipe_for(llama, format="int8_wo", output=str(out)), access=HubAccess(offline=True))
-    assert draft_of(job, Draft(None, HubAccess())).access.offline
+    assert WizardState.of_job(job, HubAccess()).access.offline
 
 
 def test_a_report_of_another_release_opens(llama, out):

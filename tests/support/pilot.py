@@ -4,7 +4,8 @@ import asyncio
 
 from weightsmith import HubAccess
 from weightsmith_app.wizard.app import Wizard
-from weightsmith_app.wizard.menu import Menu
+from weightsmith_app.wizard.screens.menu import Menu
+from weightsmith_app.wizard.screens.page import Page
 
 SMALL, LARGE = (80, 24), (120, 40)
 
@@ -19,6 +20,11 @@ def drive(start, script, size=SMALL, access=None):
     app = Wizard(start, access or HubAccess())
     asyncio.run(run())
     return app
+
+
+def is_busy(page):
+    """Whether the screen is about to be replaced, has work in the background, or has yet to show its rows."""
+    return page.is_leaving or bool(page.background._latest) or (isinstance(page, Menu) and not page.list.choices)
 
 
 class User:
@@ -36,7 +42,7 @@ class User:
 
     @property
     def recipe(self):
-        return self.app.draft.recipe
+        return self.app.state.recipe
 
     async def waits(self, condition, seconds=120):
         try:
@@ -53,8 +59,7 @@ class User:
         """Until no screen has work in the background, and all that it found is drawn."""
 
         def is_idle():
-            screens = [screen for screen in self.app.screen_stack if hasattr(screen, "background")]
-            return all(not s.background.is_busy and (not isinstance(s, Menu) or s.list.choices) for s in screens)
+            return not any(is_busy(screen) for screen in self.app.screen_stack if isinstance(screen, Page))
 
         for _ in range(2):
             await self.waits(lambda: not self.app.is_running or is_idle())

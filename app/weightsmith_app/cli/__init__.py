@@ -1,17 +1,20 @@
-"""The `weightsmith` command."""
+"""The entry point of the `weightsmith` command. It turns errors into messages and exit codes."""
 
 import atexit
 import gc
 import sys
 
 from weightsmith import Refused, WeightsmithError
-from weightsmith.errors import first_line
+from weightsmith.frontend import first_line
 
 from .session import is_plainly_for_the_wizard, open_wizard
 
 
 def _skip_the_last_collection() -> None:
-    """It takes a quarter of a second once torch is loaded. Without it, though, Triton prints pages of "leaks"."""
+    """Skip the garbage collection at exit, which takes a quarter of a second once torch is loaded.
+
+    Triton needs that collection, or it prints pages of "leaks".
+    """
     if "triton" not in sys.modules:
         gc.freeze()
 
@@ -31,7 +34,7 @@ def _run_command() -> int:
 
 
 def main() -> None:
-    """Exit 0: done. 2: refused before the work. 1: failed during it. 130: interrupted."""
+    """Run the command. It exits 0 when done, 2 if refused before the work, 1 if the work failed, 130 if interrupted."""
     atexit.register(_skip_the_last_collection)
     try:
         if is_plainly_for_the_wizard(sys.argv[1:]):

@@ -1,25 +1,24 @@
-"""The commands. Each returns its exit code."""
+"""The commands of `weightsmith`. Each returns its exit code, and its docstring is its help."""
 
-import sys
+from __future__ import annotations
+
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 import weightsmith
-from weightsmith import HubAccess, Notice, Recipe, Refused, jobs
-from weightsmith.errors import nearest
-from weightsmith.events import Ended
-from weightsmith.files import absolute
-from weightsmith.report import REPORT_FILE
-from weightsmith.wording import printable, size
+from weightsmith import HubAccess, Notice, Recipe, Refused, frontend, jobs
+from weightsmith.frontend import REPORT_FILE, Ended, absolute, nearest
+from weightsmith.wording import size
 
+from .. import options
 from ..command_line import equivalent_command
 from ..summaries import labelled, machine_rows, model_rows, plan_rows, serving_rows
-from . import options
+from .compat import compat
+from .launch import save, start
 from .output import (
     print_comparison,
-    print_ending,
     print_error,
     print_json,
     print_notice,
@@ -31,21 +30,14 @@ from .output import (
 )
 from .session import has_terminal, open_wizard, run_wizard
 
-if TYPE_CHECKING:  # --help comes before the planner is imported
-    from weightsmith import Plan
-
 _NO_ESTIMATES = {"serving": None, "converting": None}
 _scoring_text = click.option("--text", metavar="FILE", help="Score on the start of this text, not the built-in one.")
 
 
 class _WizardByDefault(click.Group):
-    """A first word that is no command is a model or a recipe for the wizard."""
+    """A group of commands that passes any other first word to the wizard, as a model or a recipe."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if not args or args[0] not in self.commands:
-            from .compat import compat  # which imports the planner
-
-            self.add_command(compat)
         if args and args[0] in (*self.commands, "-h", "--help", "--version"):
             return super().parse_args(ctx, args)
         is_name = args and "/" not in args[0] and not absolute(args[0]).exists()
@@ -61,6 +53,9 @@ def cli() -> None:
 
     Without a command, opens the wizard: weightsmith [MODEL | RECIPE]
     """
+
+
+cli.add_command(compat)
 
 
 @cli.command()
@@ -111,24 +106,22 @@ def plan(as_json: bool, overwrite: bool, save_recipe: str | None, **given: Any) 
         print_notice(notice)
     print_error("\n".join(map(str, planned.problems)))
     if save_recipe and planned.ok:
-        _save(planned.recipe, save_recipe)
+        save(planned.recipe, save_recipe)
     return 0 if planned.ok else 2
 
 
-def _print_plan(asked: Recipe, planned: "Plan", access: HubAccess, *, as_json: bool) -> list[str]:
-    """With the estimates and the advice, whose cautions it returns."""
-    from weightsmith.planning.advice import Adviser
-    from weightsmith.planning.estimates.machine import check_machine, served_here
+def _print_plan(asked: Recipe, planned: weightsmith.Plan, access: HubAccess, *, as_json: bool) -> list[str]:
+    """Print a plan with its estimates and advice, and return the warnings that the advice raises."""
 
     if not planned.ok:
         if as_json:
             print_json(planned.as_json() | _NO_ESTIMATES)
         return []
-    gpu, owned = served_here(asked.gpu)
-    adviser = Adviser(asked.changed(runtime=planned.recipe.runtime, gpu=gpu), planned.model)
+    gpu, owned = frontend.served_here(asked.gpu)
+    adviser = frontend.Adviser(asked.changed(runtime=planned.recipe.runtime, gpu=gpu), planned.model)
     if problems := adviser.offer().problems:  # this machine's GPU, which the user did not name, cannot serve it
-        adviser, owned = Adviser(adviser.recipe.changed(gpu=None), planned.model), None
-    readiness = check_machine(planned, access)
+        adviser, owned = frontend.Adviser(adviser.recipe.changed(gpu=None), planned.model), None
+    readiness = frontend.check_machine(planned, access)
     if as_json:
         print_json(planned.as_json() | {"serving": adviser.as_json(owned), "converting": readiness.as_json()})
     else:
@@ -145,7 +138,11 @@ def _print_plan(asked: Recipe, planned: "Plan", access: HubAccess, *, as_json: b
 @options.hub
 @options.reporting
 def convert(as_json: bool, overwrite: bool, detach: bool, save_recipe: str | None, **given: Any) -> int:
-    """Convert a model. The same command again resumes."""
+    """Convert a model. The same command again resumes.
+
+    weightsmith does GPTQ and AWQ: by default, int4_awq, w4a8_awq and nvfp4 get AWQ-style scaling and then GPTQ, and
+    int8_sq gets SmoothQuant and then GPTQ. See --method.
+    """
     access, recipe = options.take_access(given), options.recipe_from(given)
     return start(recipe, access, overwrite=overwrite, detach=detach, as_json=as_json, save_recipe=save_recipe)
 
@@ -207,21 +204,20 @@ def verify(folder: str, text: str | None, source: str | None, device: str | None
 @options.reporting
 def compare(formats: str, text: str | None, as_json: bool, save_recipe: str | None, **given: Any) -> int:
     """Measure several formats in one pass, writing no weights. --save-recipe saves a recipe for each."""
-    from weightsmith.planning.measured import Measured
 
     if given["format"]:
         raise Refused("compare takes --formats, and no --format.", f"Add {given['format']} to --formats.")
     access, recipe = options.take_access(given), options.recipe_from(given)
     with progress_display() as show:
         found = weightsmith.compare(recipe, formats.replace(",", " ").split(), text, access=access, on_event=show)
-    rows = [Measured.of(row.plan, row.quality) for row in found]
+    rows = [frontend.Measured.of(row.plan, row.quality) for row in found]
     print_comparison(rows, as_json=as_json)
     if not as_json:
         command = equivalent_command(recipe, access)
         print_text(f"\nTo convert to one of them:\n  {command} --format NAME")
     for row in rows if save_recipe else ():
         path = absolute(save_recipe or "")
-        _save(row.recipe, str(path.with_name(f"{path.stem}-{row.format}{path.suffix or '.yaml'}")))
+        save(row.recipe, str(path.with_name(f"{path.stem}-{row.format}{path.suffix or '.yaml'}")))
     return 0
 
 
@@ -268,35 +264,3 @@ def cancel(job_id: str, as_json: bool) -> int:
     else:
         print(f"Job {job.id} is {job.state}.")
     return 0
-
-
-def _save(recipe: Recipe, path: str) -> None:
-    print_notice(Notice(f"Saved the recipe as {weightsmith.save_recipe(recipe, path)}."))
-
-
-def start(
-    recipe: Recipe, access: HubAccess, *, overwrite: bool, detach: bool, as_json: bool, save_recipe: str | None = None
-) -> int:
-    """Run a recipe as `convert` does, and give the exit code."""
-    save_recipe = save_recipe and str(absolute(save_recipe))
-    if detach or save_recipe:
-        planned = weightsmith.plan(recipe, overwrite=overwrite, access=access)
-        planned.require_work()
-    if save_recipe:
-        if absolute(save_recipe).is_relative_to(planned.output):
-            raise Refused(f"{save_recipe} is inside the output, which gets its own recipe.", "Save it somewhere else.")
-        _save(planned.recipe, save_recipe)
-    if detach:
-        for notice in planned.notices:
-            print_notice(notice)
-        job = jobs.start_detached(recipe, overwrite=overwrite, access=access, save_recipe=save_recipe)
-        if as_json:
-            print_json(job.as_json())
-        else:
-            print(f"Started job {job.id}. Follow it with: weightsmith attach {job.id}")
-        return 0
-    with progress_display() as show:
-        job, ended = jobs.run_here(recipe, overwrite=overwrite, access=access, on_event=show, save_recipe=save_recipe)
-    if ended.state == "failed" and "--traceback" in sys.argv:
-        print(printable(job.log_path.read_text(errors="replace")), file=sys.stderr)
-    return print_ending(ended, as_json=as_json)

@@ -1,25 +1,23 @@
-"""Results go to stdout; progress, warnings and errors to stderr."""
+"""Prints for the commands. Results go to stdout; progress, warnings and errors go to stderr."""
+
+from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from rich.console import Console
 
 import weightsmith
-from weightsmith import Event, Notice
-from weightsmith.events import Ended, Listener, Stage
+from weightsmith import Event, Notice, frontend
+from weightsmith.frontend import Ended, Listener, Stage
 from weightsmith.jobs import Job
 from weightsmith.wording import printable
 
-from .. import comparison
+from .. import scoreboard
 from ..drawing import joined, lines, plain, table_rows
 from ..summaries import Rows, as_table, next_step, report_rows
 from ..tracker import Tracker
-
-if TYPE_CHECKING:
-    from weightsmith.planning.measured import Measured
 
 _PLAIN_LINES_PER_STAGE = 10
 _errors = Console(stderr=True, highlight=False, soft_wrap=True)
@@ -51,7 +49,7 @@ def print_error(message: str) -> None:
         _errors.print(joined(("error: ", "bold red"), line))
 
 
-def print_report(report: "weightsmith.Report", *, as_json: bool = False) -> None:
+def print_report(report: weightsmith.Report, *, as_json: bool = False) -> None:
     if as_json:
         print_json(report.model_dump())
         return
@@ -60,13 +58,13 @@ def print_report(report: "weightsmith.Report", *, as_json: bool = False) -> None
         print_text(f"\n{next_step(report)}\n  {report.command}")
 
 
-def print_comparison(rows: Sequence["Measured"], *, as_json: bool = False) -> None:
+def print_comparison(rows: Sequence[frontend.Measured], *, as_json: bool = False) -> None:
     if as_json:
         print_json({"formats": [row.as_json() for row in rows]})
         return
-    table = table_rows([comparison.HEADING, *comparison.cells_of(rows)], comparison.RIGHT)
-    legend = f"Lower is closer to the source, and left is smaller. {comparison.scored_on(rows)}"
-    Console(highlight=False, soft_wrap=True).print(lines([*table, "", comparison.plot(rows, 50, 8), "", legend]))
+    table = table_rows([scoreboard.HEADING, *scoreboard.cells_of(rows)], scoreboard.RIGHT)
+    legend = f"Lower is closer to the source, and left is smaller. {scoreboard.scored_on(rows)}"
+    Console(highlight=False, soft_wrap=True).print(lines([*table, "", scoreboard.plot(rows, 50, 8), "", legend]))
     for row in (row for row in rows if row.quality.warning):
         print_text(f"Warning, {row.format}: {row.quality.warning}")
 
@@ -90,7 +88,7 @@ def print_ending(ended: Ended, *, as_json: bool = False) -> int:
 
 @contextmanager
 def progress_display() -> Iterator[Listener]:
-    """Bars on a terminal, and a line now and then anywhere else."""
+    """Yield a listener that shows a job's events: as bars on a terminal, and as occasional lines elsewhere."""
     from rich.progress import BarColumn, TaskID, TextColumn
     from rich.progress import Progress as Bars
 

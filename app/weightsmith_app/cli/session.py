@@ -1,17 +1,14 @@
-"""Opening the wizard, and printing what came of it, so that this stays in the scrollback."""
+"""Runs the wizard, and then prints its outcome so that this stays in the terminal's scrollback."""
+
+from __future__ import annotations
 
 import os
 import shlex
 import sys
-from typing import TYPE_CHECKING
 
 import weightsmith
 from weightsmith import HubAccess, Refused, jobs
-from weightsmith.files import absolute
-from weightsmith.sources.hub.search import is_checkpoint_file
-
-if TYPE_CHECKING:
-    from weightsmith import Recipe
+from weightsmith.frontend import absolute, is_checkpoint_file
 
 
 def has_terminal() -> bool:
@@ -19,7 +16,7 @@ def has_terminal() -> bool:
 
 
 def is_plainly_for_the_wizard(words: list[str]) -> bool:
-    """No words, or one path or Hub id. These skip the parser, whose imports would delay the first frame."""
+    """Tell whether the arguments are empty, or one path or Hub id. Those skip click, to start sooner."""
     return not words or (len(words) == 1 and "/" in words[0] and not words[0].startswith("-"))
 
 
@@ -32,7 +29,7 @@ def open_wizard(subject: str | None = None, access: HubAccess | None = None) -> 
     return run_wizard(weightsmith.load_recipe(path) if is_recipe else subject or None, access or HubAccess())
 
 
-def run_wizard(subject: "Recipe | str | jobs.Job | None", access: HubAccess) -> int:
+def run_wizard(subject: weightsmith.Recipe | str | jobs.Job | None, access: HubAccess) -> int:
     from ..wizard.app import Wizard
 
     app = Wizard(subject, access)

@@ -1,1 +1,1 @@
-"""The Textual wizard: a file for each screen. Every number and every refusal comes from the core's plan."""
+"""The Textual wizard. `app` navigates, `state` holds the answers, and every number and refusal comes from the core."""

@@ -1,29 +1,29 @@
-"""Slow calls, kept off the thread that answers keys."""
+"""Runs slow calls in threads, so that the screen keeps answering keys."""
 
 import threading
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 from textual.message import Message
 from textual.message_pump import MessagePump
 
 from weightsmith import Failed, WeightsmithError
-from weightsmith.errors import first_line
+from weightsmith.frontend import first_line, preload
 
-# Imported by one thread at a time: two that enter the same cycle of imports can see a half-made module.
-_SLOW_IMPORTS = ("weightsmith.api", "weightsmith.sources.hub", f"{__package__}.order")
+# One thread at a time imports the planner: two that import the same packages at once can see a half-made module.
 _importing = threading.Lock()
 
 
 class Done(Message, bubble=False):
+    """A message that carries a finished call's result back to the screen's thread."""
+
     def __init__(self, deliver: Callable[[], None]) -> None:
         super().__init__()
         self.deliver = deliver
 
 
 class Background:
-    """One screen's calls. A later call of the same name drops the result of an earlier one.
+    """The background calls of one screen. A later call of the same name discards the result of an earlier one.
 
     The threads are daemons, unlike Textual's workers, so that leaving never waits for a Hub that does not answer.
     """
@@ -34,10 +34,6 @@ class Background:
 
     def __contains__(self, name: str) -> bool:
         return name in self._latest
-
-    @property
-    def is_busy(self) -> bool:
-        return bool(self._latest)
 
     def drop(self, name: str) -> None:
         self._latest.pop(name, None)
@@ -50,7 +46,10 @@ class Background:
         otherwise: Callable[[WeightsmithError], Any],
         delay: float = 0,
     ) -> None:
-        """`then` or `otherwise` runs on the screen's own thread. `delay` lets a typist go on before anything starts."""
+        """Run `call` in a thread, and pass its result to `then` or its error to `otherwise` on the screen's thread.
+
+        It starts after `delay` seconds, unless it has been replaced by then, which debounces typing.
+        """
         ticket = self._latest[name] = object()
 
         def deliver(receive: Callable[[Any], Any], outcome: object) -> None:
@@ -63,8 +62,7 @@ class Background:
                 return
             try:
                 with _importing:
-                    for module in _SLOW_IMPORTS:
-                        import_module(module)
+                    preload()
                 receive, outcome = then, call()
             except Exception as error:
                 receive, outcome = otherwise, _explained(error)

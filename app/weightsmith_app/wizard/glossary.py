@@ -1,4 +1,4 @@
-"""Every term that the wizard uses, in plain words."""
+"""The glossary, which explains every term that the wizard uses in plain words."""
 
 from collections.abc import Iterable, Sequence
 
@@ -32,6 +32,8 @@ TERMS = {
     "FP8, FP4, INT8, INT4": "Floats or integers, of 8 or 4 bits. Models are published in 16. W4A8 has 4-bit weights "
     "and 8-bit activations; MXFP8 and NVFP4 give each small block of numbers a scale of its own.",
     "AWQ": "Activation-aware quantization. It sees from sample text which weights matter most, and protects those.",
+    "GPTQ": "Rounds the weights a column at a time, and adjusts the rest to make up for each error. weightsmith does "
+    "both GPTQ and AWQ for INT4 AWQ, W4A8 and NVFP4, and GPTQ after SmoothQuant.",
     "SmoothQuant": "Moves the outliers of the activations into the weights, so that both fit 8-bit integers.",
     "Loss": "How far the answers drift from the original's. The word is typical; the report measures your model.",
     "Speed": "Beside the 16-bit model, at your concurrency. It comes from published figures, and is not measured here.",

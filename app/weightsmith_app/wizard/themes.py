@@ -1,4 +1,4 @@
-"""Dark, light, and the terminal's own colours. Text names only the basic colours, which each theme then defines."""
+"""The three themes: dark, light, and the terminal's own. Text uses only ANSI colour names, which each one defines."""
 
 import os
 
@@ -45,6 +45,7 @@ DARK_PALETTE, LIGHT_PALETTE = _palette(_DARK), _palette(_LIGHT)
 
 
 def first_theme() -> str:
+    """Choose the theme to start with, from the environment."""
     environment = os.environ
     if "NO_COLOR" in environment:
         return "terminal"

@@ -1,4 +1,4 @@
-"""`weightsmith compat`: the command lines of the scripts that weightsmith replaces, turned into recipes."""
+"""`weightsmith compat` takes the command lines of the scripts that weightsmith replaces, and runs them as recipes."""
 
 import sys
 from collections.abc import Sequence
@@ -9,8 +9,8 @@ from weightsmith import Notice
 from weightsmith.wording import printable
 
 from ...command_line import equivalent_command
-from ..commands import start
-from ..options import take_access
+from ...options import take_access
+from ..launch import start
 from ..output import print_notice
 from .convert_checkpoint import CONVERT_CHECKPOINT
 from .edge_llm import EDGE_LLM
@@ -22,7 +22,7 @@ SCRIPTS = (CONVERT_CHECKPOINT, QUANTIZE, EDGE_LLM)
 _AS_IN_CONVERT = "As in `weightsmith convert`"
 _RUNNING = ("overwrite", "detach", "json", "traceback")
 _ACCESS = {"token": None, "cache_dir": None, "offline": False, "trust_remote_code": False}
-# Ours, which every script takes too.
+# weightsmith's own flags, which every script takes too.
 OWN_FLAGS = (
     *(Flag(f"--{key}", _AS_IN_CONVERT, SWITCH) for key in (*_RUNNING, "no_verify", "offline", "trust_remote_code")),
     *(Flag(f"--{key}", _AS_IN_CONVERT) for key in ("token", "cache_dir", "gpu", "weight_order")),

@@ -1,4 +1,4 @@
-"""TensorRT-LLM's convert_checkpoint.py: the flags of its GPT, Gemma, ChatGLM, Llama and Medusa scripts together."""
+"""Translates the flags of TensorRT-LLM's convert_checkpoint.py scripts for GPT, Gemma, ChatGLM, Llama and Medusa."""
 
 from collections.abc import Iterator
 
@@ -115,7 +115,10 @@ def _translate(to: Translation) -> None:
 
 
 def _formats(to: Translation, *, is_gemmas: bool) -> Iterator[str]:
-    """Those that the flags ask for. Only the first is drawn, so the flags of the others are never taken."""
+    """Yield the formats that the flags ask for, in upstream's order of precedence.
+
+    The caller reads only the first, so the flags of the others are reported as having no effect.
+    """
     given = to.given
     precision = given.take("use_weight_only_with_precision")
     if given.take("use_weight_only") or is_gemmas:  # in Gemma's script a precision is enough
@@ -130,7 +133,7 @@ def _formats(to: Translation, *, is_gemmas: bool) -> Iterator[str]:
             yield name
         if name == "int8_sq" and "smoothquant" in given:
             form = "per_channel" if given.take("per_channel") else "per_tensor"
-            to.settings["smoothquant_form"] = form + "_per_token" * bool(given.take("per_token"))
+            to.settings["smoothquant_form"] = f"{form}_per_token" if given.take("per_token") else form
             yield name
     yield "full_prec"
 
@@ -156,7 +159,7 @@ def _take_format_options(to: Translation) -> None:
 
 
 def _take_experts(to: Translation) -> None:
-    """Upstream's -1 leaves a size to follow from the other."""
+    """Set expert parallelism from --moe_tp_size and --moe_ep_size. A size of -1 follows from the other."""
     tp, slices, groups = to.recipe.tp, to.given.take("moe_tp_size", -1), to.given.take("moe_ep_size", -1)
     if groups == -1:
         groups = tp // slices if slices > 0 else 1

@@ -1,4 +1,4 @@
-"""Edge-LLM's quantize-llm and quantize-draft."""
+"""Translates the flags of Edge-LLM's quantize-llm and quantize-draft."""
 
 from weightsmith import Refused
 

@@ -1,4 +1,4 @@
-"""A replaced script's command line: its flags as data, parsed as argparse parses them there."""
+"""Describes a replaced script's flags as data, and parses them with argparse, as the script does."""
 
 import argparse
 from collections.abc import Iterable, Iterator, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from weightsmith import Refused
-from weightsmith.errors import nearest
+from weightsmith.frontend import nearest
 
 SWITCH: dict[str, Any] = {"action": "store_true"}
 NUMBER: dict[str, Any] = {"type": int, "metavar": "N"}
@@ -19,8 +19,10 @@ def one_of(choices: str) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Flag:
+    """One flag of a replaced script."""
+
     names: str  # separated by spaces; the first is the one that the code asks for
-    becomes: str = ""  # what takes its place; nothing, for a flag that never has an effect
+    becomes: str = ""  # the weightsmith option that replaces it; empty if it never has an effect
     parsing: dict[str, Any] = field(default_factory=dict)
     idle: str = ""  # why it has no effect, when it has none
 
@@ -30,7 +32,7 @@ class Flag:
 
     @property
     def spellings(self) -> list[str]:
-        """Upstream joins words with `_` in one script and `-` in the next."""
+        """List the flag's names with both `_` and `-` between words, since upstream's scripts differ in that."""
         words = (name.removeprefix("--") for name in self.names.split() if name.startswith("--"))
         others = (f"--{word.replace(*joints)}" for word in words for joints in ("-_", "_-"))
         return list(dict.fromkeys((*self.names.split(), *others)))
@@ -45,7 +47,7 @@ def without_effect(why: str, parsing: dict[str, Any], names: str) -> Iterator[Fl
 
 
 class Given:
-    """The flags that were typed. One that nothing takes has had no effect, so none can be lost without a word."""
+    """The flags that were typed. It records which were read, so that each of the others gets a warning."""
 
     def __init__(self, script: str, flags: Iterable[Flag], words: Sequence[str]) -> None:
         self._flags = {flag.key: flag for flag in flags}
@@ -66,12 +68,12 @@ class Given:
         return self._values.get(key, default)
 
     def idle(self) -> Iterator[str]:
-        """A warning for each flag that was not taken."""
+        """Yield a warning for each flag that was typed but never read."""
         for key in (key for key in self._values if key not in self._taken):
             yield f"--{key} has no effect: {self._flags[key].idle or 'the other flags leave nothing for it to do'}."
 
     def _spelt_out(self, word: str) -> str:
-        """argparse takes the start of a flag for the flag, but would count its two spellings as two flags."""
+        """Expand an abbreviated flag. argparse would find it ambiguous between the flag's own two spellings."""
         start, equals, value = word.partition("=")
         matches = [flag for flag in self._flags.values() if any(name.startswith(start) for name in flag.spellings)]
         is_short_form = start.startswith("--") and len(matches) == 1 and start not in matches[0].spellings

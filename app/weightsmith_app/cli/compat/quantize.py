@@ -1,4 +1,4 @@
-"""TensorRT-LLM's examples/quantization/quantize.py."""
+"""Translates the flags of TensorRT-LLM's examples/quantization/quantize.py."""
 
 from weightsmith import Refused
 

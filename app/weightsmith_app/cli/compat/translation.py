@@ -1,15 +1,12 @@
-"""What the three scripts have in common on their way to a recipe."""
+"""The steps of turning flags into a recipe that the three replaced scripts share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import weightsmith
-from weightsmith import Calibration, HubAccess, Notice, Recipe, Refused, hardware
-from weightsmith.data.dataset_rows import pinned
-from weightsmith.data.origin import find_data
-from weightsmith.files import absolute
-from weightsmith.planning.choices import formats_in, needs_calibration
+from weightsmith import Calibration, HubAccess, Notice, Recipe, Refused, frontend, hardware
+from weightsmith.frontend import absolute
 from weightsmith.wording import listed
 
 from .flags import NUMBER, SWITCH, Flag, Given, one_of
@@ -53,6 +50,8 @@ MEDUSA = (
 
 @dataclass
 class Translation:
+    """A recipe that is being built from a script's flags, with the notices to show for it."""
+
     given: Given
     access: HubAccess
     settings: dict[str, Any] = field(default_factory=dict)  # by the recipe's keys
@@ -72,7 +71,7 @@ class Translation:
         self.notices.append(Notice(text))
 
     def problems_that_go_with(self, **changes: Any) -> list[str]:
-        """The causes for which the recipe would be refused, and would not be with these changes."""
+        """Return the causes for refusing the recipe that these changes would remove."""
         asked = self.recipe.changed(output=None)
         if not (problems := weightsmith.plan(asked, access=self.access).problems):
             return []
@@ -109,11 +108,14 @@ class Translation:
             self.note("All the Medusa heads are merged. Upstream's default was the first 4: --num_medusa_heads 4.")
 
     def take_calibration(self, samples: int = _UPSTREAM_SAMPLES, **defaults: Any) -> None:
-        """Last, since it depends on the formats. `samples` and `defaults` are what the script used unasked."""
+        """Set the calibration options. Call it last, since they depend on the formats.
+
+        `samples` and `defaults` are the script's own defaults.
+        """
         recipe, given = self.recipe, self.given
-        if not needs_calibration(recipe) or recipe.scales:
+        if not frontend.needs_calibration(recipe) or recipe.scales:
             return
-        if any(len(format.methods) > 1 for format in formats_in(recipe)):
+        if any(len(format.methods) > 1 for format in frontend.formats_in(recipe)):
             self.copy(method="method")
             if "method" not in given:
                 self.note("Calibrating with weightsmith's own method. --method modelopt runs ModelOpt's instead.")
@@ -127,14 +129,14 @@ class Translation:
 
     def _unavailable(self, data: dict[str, str]) -> str | None:
         try:
-            pinned(find_data(Calibration.model_validate(data)), self.access)
+            frontend.pinned(frontend.find_data(Calibration.model_validate(data)), self.access)
         except Refused as error:
             return error.problems[0].cause
         return None
 
 
 def _dataset(name: str) -> dict[str, str]:
-    """Upstream tells from a dataset's name which of its columns to read."""
+    """Return the calibration settings for a dataset's name, from which upstream infers the column to read."""
     if absolute(name).exists():
         return {"data": name} | ({"column": "article"} if "cnn_dailymail" in absolute(name).name else {})
     return _DATASETS.get(name, {"data": name})
@@ -142,6 +144,8 @@ def _dataset(name: str) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Script:
+    """A replaced script: its flags, and the function that translates them."""
+
     name: str
     summary: str
     flags: tuple[Flag, ...]

@@ -1,9 +1,8 @@
-"""Shown first where there are jobs: those that run, those that stopped, and what they left on the disk."""
+"""The screen that lists jobs and the partial outputs that they left. It comes first whenever there are any."""
 
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import PurePath
 from typing import ClassVar
@@ -11,13 +10,15 @@ from typing import ClassVar
 from textual.binding import Binding, BindingType
 
 import weightsmith
-from weightsmith import Refused, jobs
+from weightsmith import HubAccess, Refused, jobs
 from weightsmith.wording import size
 
-from ..drawing import ACCENT, BAD, FAINT, GOOD, WARY, Words, lines, plain, short_path
-from .draft import Draft
+from ...drawing import ACCENT, BAD, FAINT, GOOD, WARY, Words, lines, plain, short_path
+from ..messages import Follow, NewConversion, Resume
+from ..state import WizardState
+from ..widgets.choices import Choice
+from ..widgets.panels import Keys
 from .menu import Menu
-from .widgets import Choice, Keys
 
 _STATES = {
     "running": (ACCENT, "Enter shows its progress."),
@@ -29,18 +30,15 @@ _STATES = {
 _LONGEST_NAME, _LOG_LINES = 28, 20
 
 
-def draft_of(job: jobs.Job, like: Draft) -> Draft:
-    overwrite = bool(job.facts.get("overwrite")) and job.state != "done"
-    cache_dir, offline = (job.facts.get(key) or getattr(like.access, key) for key in ("cache_dir", "offline"))
-    access = replace(like.access, cache_dir=cache_dir, offline=offline)
-    return Draft(weightsmith.load_recipe(job.recipe_path), access, overwrite=overwrite)
-
-
 class StartScreen(Menu):
     NAME = "Jobs"
     QUESTION = "Start a new conversion, or come back to one?"
     TERMS = ("Job", "Detach", "Partial output", "Recipe")
     BINDINGS: ClassVar[list[BindingType]] = [Binding("e", "edit"), Binding("x,delete", "remove")]
+
+    def __init__(self, access: HubAccess) -> None:
+        super().__init__()
+        self._access = access
 
     def context(self) -> str:
         return "Jobs go on when their terminal closes, and resume where they stopped."
@@ -48,13 +46,13 @@ class StartScreen(Menu):
     def keys(self) -> Keys:
         subject = self.list.current and self.list.current.value
         if isinstance(subject, jobs.Job):
-            return [("enter", "Open"), ("e", "Edit its recipe"), *[("x", "Forget")] * (not subject.is_alive)]
+            return [("enter", "Open"), ("e", "Edit its recipe"), *([] if subject.is_alive else [("x", "Forget")])]
         return [("enter", "Clear" if subject else "Choose")]
 
     def choices(self) -> Sequence[Choice]:
         new = Choice(
             (plain("New conversion", "bold"),),
-            self.wizard.begin,
+            partial(self.go, NewConversion()),
             ["Choose a model, say where it will be served, and get a checkpoint that fits there."],
         )
         recorded = sorted(jobs.list_jobs(), key=lambda job: (not job.is_alive, -job.facts["started"]))
@@ -82,7 +80,7 @@ class StartScreen(Menu):
         tail = job.log_tail()[-_LOG_LINES:]
         detail = ("The end of its log", lines(tail)) if tail else None
         resumes = state in ("cancelled", "interrupted") and not job.formats
-        act = partial(self._edit, job) if resumes else partial(self.wizard.follow, job)
+        act = partial(self._edit, job) if resumes else partial(self.go, Follow(job))
         return Choice(cells, act, [*explanation, plain(hint, FAINT)], detail=detail, value=job)
 
     def _leftover_row(self, leftover: jobs.Leftover) -> Choice:
@@ -110,7 +108,7 @@ class StartScreen(Menu):
 
     def _edit(self, job: jobs.Job) -> None:
         try:
-            self.wizard.review(draft_of(job, self.wizard.draft))
+            self.go(Resume(WizardState.of_job(job, self._access)))
         except Refused as error:
             self.refuse(error)
 

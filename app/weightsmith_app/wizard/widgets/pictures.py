@@ -1,13 +1,13 @@
-"""An offer, drawn: which layers land on which GPU, and what fills the fullest one."""
+"""Draws an offer, which is a format with a layout: which layers go to which GPU, and what fills the fullest one."""
 
 from collections.abc import Iterable
 
 from rich.text import Text
 
-from weightsmith.planning.advice import Offer
+from weightsmith.frontend import Offer
 from weightsmith.wording import size
 
-from ..drawing import ACCENT, FAINT, GOOD, VERDICT_STYLES, Words, bar, joined, lines, plain, table_rows, verdict
+from ...drawing import ACCENT, FAINT, GOOD, VERDICT_STYLES, Words, bar, joined, lines, plain, table_rows, verdict
 
 _MOST_GPUS_DRAWN = 16
 _PARTS = (("weights", "█", ACCENT), ("cache", "▓", "magenta"), ("reserve", "▒", "blue"))
@@ -18,7 +18,7 @@ def recommended(reason: str) -> Text:
 
 
 def brief(offer: Offer) -> str:
-    """Why it is unavailable, short enough for its row."""
+    """Say why an offer is unavailable, in few enough words for its row."""
     return (
         offer.problems[0]
         .cause.rpartition("this model: ")[2]
@@ -28,7 +28,7 @@ def brief(offer: Offer) -> str:
 
 
 def memory_cells(offer: Offer, others: Iterable[Offer], width: int) -> list[Words]:
-    """A bar, a size and a verdict. With no GPU to fill, the bar is of the weights, beside the others'."""
+    """Return a bar, a size and a verdict for the fullest GPU. With no GPU named, the bars compare the weights."""
     stage, capacity, word = offer.footprint.fullest, offer.footprint.capacity, offer.footprint.verdict
     if capacity and word:
         return [bar(stage.total / capacity, width, VERDICT_STYLES[word]), size(stage.total), verdict(word)]
@@ -49,8 +49,9 @@ def layer_map(offer: Offer, width: int, *, each_gpu: bool = False) -> Text:
             rows += [(f"GPU {gpu}", strip, span, f"{gpu % tp + 1}/{tp}" if tp > 1 else "") for gpu in gpus]
         else:
             share = f", each GPU has 1/{tp} of each" if tp > 1 else ", whole"
-            rows.append((f"GPU {gpus[0]}" + f"-{gpus[-1]}" * (tp > 1), strip, f"layers {span}{share}", ""))
-    top = [[plain(word, FAINT) for word in ("", "Layers", "", "Slice" * (tp > 1))]] * each_gpu
+            label = f"GPU {gpus[0]}-{gpus[-1]}" if tp > 1 else f"GPU {gpus[0]}"
+            rows.append((label, strip, f"layers {span}{share}", ""))
+    top = [[plain(word, FAINT) for word in ("", "Layers", "", "Slice" if tp > 1 else "")]] if each_gpu else []
     return lines(table_rows([*top, *rows], gap=1 if each_gpu else 2))
 
 

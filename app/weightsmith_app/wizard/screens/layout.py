@@ -1,13 +1,14 @@
+"""The step that asks for the tensor-parallel and pipeline-parallel sizes, and shows what each GPU would hold."""
+
 from collections.abc import Sequence
 from functools import partial
 
-from weightsmith.planning.advice import GPUS_IN_A_MACHINE, Adviser, Offer, Recommendation
-from weightsmith.planning.estimates.machine import served_here
+from weightsmith.frontend import GPUS_IN_A_MACHINE, Adviser, Offer, Recommendation, served_here
 
-from ..drawing import FAINT, Words, lines, plain
-from .pictures import brief, layer_map, memory_breakdown, memory_cells, recommended
+from ...drawing import FAINT, Words, lines, plain
+from ..widgets.choices import Choice
+from ..widgets.pictures import brief, layer_map, memory_breakdown, memory_cells, recommended
 from .step import Step
-from .widgets import Choice
 
 _TP = "TP (tensor parallel) splits every layer across GPUs"
 _PP = "PP (pipeline parallel) deals runs of layers out to them"
@@ -24,8 +25,8 @@ class LayoutStep(Step):
         return ("GPUs", "Layout", "Format", "", "Per GPU", "")
 
     def choices(self) -> list[Choice]:
-        recipe, answered = self.draft.recipe, self.draft.answered
-        adviser, count = Adviser(recipe, self.draft.model), served_here(recipe.gpu)[1] if recipe.gpu else None
+        recipe, answered = self.state.recipe, self.state.answered
+        adviser, count = Adviser(recipe, self.state.model), served_here(recipe.gpu)[1] if recipe.gpu else None
         is_settled = "format" in answered and not adviser.offer(tp=recipe.ep, pp=1).problems
         format = recipe.format if is_settled else None
         offers, best = adviser.layouts(format, count), adviser.recommended_layout(format, count)
@@ -65,10 +66,10 @@ class LayoutStep(Step):
     def describe(self, choice: Choice) -> None:
         super().describe(choice)
         if len(choice.cells) > 1:
-            self.explain(self.explanation, f"{choice.cells[0]} x {self.draft.recipe.gpu or 'GPU'}, {choice.cells[1]}")
+            self.explain(self.explanation, f"{choice.cells[0]} x {self.state.recipe.gpu or 'GPU'}, {choice.cells[1]}")
 
     def _ask(self) -> None:
         def ask_stages() -> None:
-            self.ask("PP", f"{_PP}.", self.draft.recipe.pp, lambda text: self.draft.change(pp=text or 1))
+            self.ask("PP", f"{_PP}.", self.state.recipe.pp, lambda text: self.state.change(pp=text or 1))
 
-        self.ask("TP", f"{_TP}.", self.draft.recipe.tp, lambda text: self.draft.change(tp=text or 1), then=ask_stages)
+        self.ask("TP", f"{_TP}.", self.state.recipe.tp, lambda text: self.state.change(tp=text or 1), then=ask_stages)

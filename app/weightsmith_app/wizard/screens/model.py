@@ -1,11 +1,13 @@
-"""A search of the cache, the Hub and this machine's folders, with what the model under the cursor is."""
+"""The step that asks for the model. It searches the cache, the Hub and local folders, and describes each match."""
+
+from __future__ import annotations
 
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from rich.text import Text
 from textual import on
@@ -13,19 +15,17 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.widgets import Input
 
-from weightsmith import HubAccess, Problem, Refused, WeightsmithError
-from weightsmith.sources.hub.search import WELL_KNOWN, Listing, cached_models, is_path, local_models, search_hub
+import weightsmith
+from weightsmith import HubAccess, Problem, Refused, WeightsmithError, frontend
+from weightsmith.frontend import WELL_KNOWN, Listing, cached_models, is_path, local_models, search_hub
 from weightsmith.wording import size
 
-from ..drawing import FAINT, GOOD, WARY, Words, counted, joined, lines, plain, plural, short_path
-from .draft import DEMO_MODEL, Draft
+from ...drawing import FAINT, GOOD, WARY, Words, counted, joined, lines, plain, plural, short_path
+from ..state import DEMO_MODEL, WizardState
+from ..widgets.choices import Choice
+from ..widgets.panels import Field, Keys, Panel
 from .page import remarks
 from .step import Step, facts_of
-from .widgets import Choice, Field, Keys, Panel
-
-if TYPE_CHECKING:
-    from weightsmith import Recipe
-    from weightsmith.sources.model import Model
 
 _PAUSE = 0.35  # seconds without a key before the network is asked
 _SHORTEST_SEARCH, _LONGEST_NAME = 2, 46
@@ -49,15 +49,16 @@ class ModelStep(Step):
         Binding("ctrl+t", "token"),
     ]
 
-    def __init__(self, draft: Draft, *, opens_at_once: bool = False) -> None:
-        super().__init__(draft)
+    def __init__(self, state: WizardState, *, opens_at_once: bool = False, can_go_back: bool = False) -> None:
+        super().__init__(state)
+        self._can_go_back = can_go_back
         self.list.can_focus = False
-        self._field = Field(draft.name if "model" in draft.answered else "", "a name to search for, or a path")
-        self._at_hand: list[Listing] = []  # without a search
+        self._field = Field(state.name if "model" in state.answered else "", "a name to search for, or a path")
+        self._at_hand: list[Listing] = []  # cached and well-known models, which need no search
         self._found: list[Listing] = []
         self._query = self._field.value
         self._moved_to: str | None = None
-        self._wanted = draft.name if opens_at_once else None  # to go on with, once it is open
+        self._wanted = state.name if opens_at_once else None  # the model to continue with, once it is open
         self._looked_at: tuple[str, HubAccess] | None = None
 
     def main(self) -> ComposeResult:
@@ -71,21 +72,21 @@ class ModelStep(Step):
         return "Make a language model smaller and faster, for the GPUs that will serve it."
 
     def keys(self) -> Keys:
-        back = [("esc", "Back")] * self.wizard.can_go_back
+        back = [("esc", "Back")] if self._can_go_back else []
         return [("enter", "Choose"), *back, ("tab", "Fill in"), ("^t", "Token"), ("^o", "Options")]
 
     def on_mount(self) -> None:
         self._refill()
 
     def reload(self) -> None:
-        self.later("cache", partial(cached_models, self.draft.access), self._show_cached)
+        self.later("cache", partial(cached_models, self.state.access), self._show_cached)
         self._search()
 
     def _show_cached(self, cached: list[Listing]) -> None:
         names = {item.name for item in cached}
         self._at_hand = [
             *cached,
-            *(item for item in WELL_KNOWN if item.name not in names and not self.draft.access.is_offline),
+            *(item for item in WELL_KNOWN if item.name not in names and not self.state.access.is_offline),
         ]
         self._refill()
 
@@ -102,7 +103,7 @@ class ModelStep(Step):
             self.later("search", partial(local_models, query), self._show_found)
         elif len(query) >= _SHORTEST_SEARCH:
             self._set_status("searching the Hub ...")
-            search = partial(search_hub, query, self.draft.access)
+            search = partial(search_hub, query, self.state.access)
             self.background.run("search", search, self._show_found, self._search_failed, _PAUSE)
             return
         else:
@@ -115,7 +116,7 @@ class ModelStep(Step):
         self._refill()
 
     def _search_failed(self, error: WeightsmithError) -> None:
-        why = "offline" if self.draft.access.is_offline else "the Hub's search does not answer"
+        why = "offline" if self.state.access.is_offline else "the Hub's search does not answer"
         self._set_status(f"{why}: type a whole id, or a path")
         self._refill()
 
@@ -131,12 +132,12 @@ class ModelStep(Step):
             known[item.name] = replace(item, kind="cached", size=known[item.name].size) if item.name in known else item
         if not query:
             return [known.pop(DEMO_MODEL, Listing(DEMO_MODEL, "hub")), *known.values()]
-        is_meant = _exists(query) or ("model" in self.draft.answered and query == self.draft.name)
+        is_meant = _exists(query) or ("model" in self.state.answered and query == self.state.name)
         typed = known.pop(query, None) or Listing(query, "model folder" if _exists(query, "config.json") else "typed")
         if is_meant or ("/" in query and not is_path(query)) or typed.kind != "typed":
             return [typed, *(item for name, item in known.items() if name != f"{query}/")]
         closest = sorted(known.values(), key=lambda item: not item.name.lower().endswith(f"/{query.lower()}"))
-        return [*closest, *[typed] * (not (known and is_path(query)))]
+        return closest if known and is_path(query) else [*closest, typed]
 
     def _refill(self) -> None:
         self.fill([self._choice(listing) for listing in self._listings()])
@@ -182,7 +183,7 @@ class ModelStep(Step):
 
     def describe(self, choice: Choice) -> None:
         listing = choice.value
-        if self._looked_at == (self._wanted or listing.name, self.draft.access):
+        if self._looked_at == (self._wanted or listing.name, self.state.access):
             return  # the list was filled again, but this is the same model
         if self._wanted:
             self._look_at(self._wanted, 0)
@@ -196,47 +197,49 @@ class ModelStep(Step):
             self._look_at(listing.name, _PAUSE)
 
     def _is_whole_name(self) -> bool:
-        """Half a name would only be refused, so it is not tried while something else may match."""
+        """Tell whether the typed text is worth opening. While other rows may match, it is probably half a name."""
         is_alone = len(self.list.choices) == 1 and "search" not in self.background
-        return bool(self.draft.opened(self._query)) or (is_alone and "/" in self._query)
+        return bool(self.state.opened(self._query)) or (is_alone and "/" in self._query)
 
     def _look_at(self, name: str, delay: float) -> None:
-        self._looked_at = (name, self.draft.access)
-        if model := self.draft.opened(name):
+        self._looked_at = (name, self.state.access)
+        if model := self.state.opened(name):
             self.background.drop("open")
             self._show_model(name, model)
             return
         if not delay:
             self.explain([f"Reading the config and tensor headers of {name} ...", _NO_DOWNLOAD], name)
         failed = partial(self._show_problems, name)
-        self.background.run("open", partial(self.draft.open, name), partial(self._show_model, name), failed, delay)
+        self.background.run("open", partial(self.state.open, name), partial(self._show_model, name), failed, delay)
 
-    def _show_model(self, name: str, model: "Model") -> None:
+    def _show_model(self, name: str, model: frontend.Model) -> None:
         if model.problems:
             self._show_problems(name, Refused.because(model.problems))
         elif self._wanted == name and self.is_active:
-            self.draft.name_model(name)
-            self.wizard.advance()
+            self.state.name_model(name)
+            self.advance()
         else:
-            self.explain(
-                [*_summary(model, self.draft.recipe_for(name)), *[plain(_HOW, FAINT)] * (not self._query)],
-                short_path(name),
-            )
+            hint = [] if self._query else [plain(_HOW, FAINT)]
+            self.explain([*_summary(model, self.state.recipe_for(name)), *hint], short_path(name))
             self.show_detail(*facts_of(model))
 
     def _show_problems(self, name: str, error: WeightsmithError) -> None:
         self._wanted = None
         self.explain([*remarks(error.problems), _next_step(error.problems)], short_path(name))
 
+    def action_back(self) -> None:
+        if self._can_go_back:
+            super().action_back()
+
     def action_options(self) -> None:
-        self.draft.name_model(self._name_under_cursor or self.draft.recipe.model)
+        self.state.name_model(self._name_under_cursor or self.state.recipe.model)
         super().action_options()
 
     def action_token(self) -> None:
         def accept(token: str) -> None:
             if not re.fullmatch(r"[!-~]*", token):
                 raise Refused("A token has no spaces, and only ASCII letters.", "Paste it again.")
-            self.draft.access = replace(self.draft.access, token=token or None)
+            self.state.access = replace(self.state.access, token=token or None)
 
         text = (
             "Make one that may read at huggingface.co/settings/tokens, and paste it here. It is used until you leave, "
@@ -252,8 +255,7 @@ def _exists(*parts: str) -> bool:
         return False
 
 
-def _summary(model: "Model", recipe: "Recipe") -> list[Words]:
-    from weightsmith.planning.advice import kept_format, title_of
+def _summary(model: frontend.Model, recipe: weightsmith.Recipe) -> list[Words]:
 
     shape, title = model.architecture, model.family.title
     experts = f", {shape.experts} experts in each" if shape.experts else ""
@@ -261,18 +263,21 @@ def _summary(model: "Model", recipe: "Recipe") -> list[Words]:
     place = f"{size(model.download_size)} to download" if model.download_size else "already on this machine"
     kind = f" ({model.source.container})" if model.source.container != "Hugging Face" else ""
     found: Words = f"{size(model.size)} in {model.dtype}{kind}, {place}."
-    if kept := kept_format(recipe, model):
-        found = (
-            f"{size(model.size)}, already in {title_of(kept)}. It can be split anew, or laid out for another runtime."
-        )
-    checked = [f"The names and shapes of all {len(model.headers):,} tensors match its config."] * bool(model.headers)
-    if not model.headers:
+    if kept := frontend.kept_format(recipe, model):
+        stored = frontend.title_of(kept)
+        found = f"{size(model.size)}, already in {stored}. It can be split anew, or laid out for another runtime."
+    if model.headers:
+        found = lines([found, f"The names and shapes of all {len(model.headers):,} tensors match its config."])
+    else:
         found = remarks(warnings=["There are no weights here, so you can plan and save a recipe, but not convert."])[0]
-    general = [f"No family is declared for {title}, so its layers were found from transformers' own class."]
-    return [joined((title, f"bold {GOOD}"), facts), lines([found, *checked]), *general * model.family.is_traced]
+    summary: list[Words] = [joined((title, f"bold {GOOD}"), facts), found]
+    if model.family.is_traced:
+        summary.append(f"No family is declared for {title}, so its layers were found from transformers' own class.")
+    return summary
 
 
 def _next_step(problems: Sequence[Problem]) -> Text:
+    """Say how to apply the problems' fixes inside the wizard."""
     fixes = " ".join(problem.fix for problem in problems)
     if re.search(r"HF_TOKEN|\ba token\b|Copy it again", fixes):
         step = "press Ctrl+T to enter a token, or choose another model."

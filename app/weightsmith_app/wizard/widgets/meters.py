@@ -1,14 +1,15 @@
-"""What the run screen draws: stages, memory with its history, and the error of each layer."""
+"""The charts of a running job: its stages, its memory over time, and the quantization error of each layer."""
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from math import ceil
 
 from rich.text import Text
 
 from weightsmith.hardware import GIB, Memory
 
-from ..drawing import ACCENT, BAD, FAINT, GOOD, WARY, Words, bar, columns, joined, lines, plain, table_rows
-from ..tracker import Tracker
+from ...drawing import ACCENT, BAD, FAINT, GOOD, WARY, Words, bar, columns, joined, lines, plain, table_rows
+from ...tracker import Tracker
 
 _LONGEST_HISTORY, _MOST_IN_ONE_COLUMN, _TALLEST_CHART = 240, 4, 4
 
@@ -20,7 +21,7 @@ def stage_rows(tracker: Tracker, expected: Sequence[str], width: int, *, is_runn
         if (state := states.get(name)) is None:
             rows.append([plain(word, FAINT) for word in ("", name.capitalize(), "·" * length, "", "")])
             continue
-        mark = plain("done", GOOD) if state.is_done else plain("now" * is_running, f"bold {ACCENT}")
+        mark = plain("done", GOOD) if state.is_done else plain("now" if is_running else "", f"bold {ACCENT}")
         filled = bar(state.fraction, length, GOOD if state.is_done else ACCENT)
         rows.append(
             (
@@ -38,6 +39,8 @@ def stage_rows(tracker: Tracker, expected: Sequence[str], width: int, *, is_runn
 
 
 class MemoryHistory:
+    """The recent memory readings of each GPU and of the host."""
+
     def __init__(self) -> None:
         self._latest: Sequence[Memory] = ()
         self._used: dict[str, deque[int]] = {}
@@ -50,10 +53,10 @@ class MemoryHistory:
             self._peaks[memory.name] = max(memory.used, self._peaks.get(memory.name, 0))
 
     def draw(self, width: int, room: int) -> Text:
-        """Each from zero to its total, so that a small change looks small. Two abreast where `room` lines are few."""
+        """Draw each device on a scale from zero to its total, in two columns if `room` has too few lines."""
         if len(self._latest) <= max(room, _MOST_IN_ONE_COLUMN):
             return lines(self._rows(self._latest, width, is_brief=False))
-        half = -(-len(self._latest) // 2)
+        half = ceil(len(self._latest) / 2)
         cells = list(self._rows(self._latest, (width - 3) // 2, is_brief=True))
         return lines(joined(left, "   ", *cells[half + i : half + i + 1]) for i, left in enumerate(cells[:half]))
 
@@ -62,7 +65,7 @@ class MemoryHistory:
         for name, memory in zip(names, readings, strict=True):
             share, label = memory.used / memory.total, name.ljust(max(map(len, names)) + 1)
             style = BAD if share > 0.95 else WARY if share > 0.85 else GOOD
-            figures = f" {memory.used / GIB:5.1f}/{memory.total / GIB:<4.{int(memory.total < 100 * GIB)}f}"
+            figures = f" {memory.used / GIB:5.1f}/{memory.total / GIB:<4.{1 if memory.total < 100 * GIB else 0}f}"
             figures += "" if is_brief else f" GiB, peak {self._peaks[memory.name] / GIB:5.1f}"
             now = joined(bar(share, 6 if is_brief else 10, style), " ")
             length = max(width - len(label) - len(now) - len(figures) - 1, 4)
@@ -70,7 +73,7 @@ class MemoryHistory:
 
 
 def error_chart(errors: Mapping[str, float], width: int, height: int) -> Text:
-    """A column for each layer, from zero to the worst."""
+    """Draw a column for each layer's error, on a scale from zero to the worst."""
     if not errors:
         return plain("It appears as each is finished.", FAINT)
     worst, rows = max(errors, key=errors.__getitem__), min(max(height - 2, 1), _TALLEST_CHART)
@@ -81,7 +84,7 @@ def error_chart(errors: Mapping[str, float], width: int, height: int) -> Text:
 
 
 def worst_layers(errors: Mapping[str, float], count: int, width: int) -> Text:
-    """The worst, and last the middle one, by which to judge them."""
+    """Draw a bar for each of the layers with the most error, and one for the median to judge them by."""
     ranked = [(layer_name(name), error) for name, error in sorted(errors.items(), key=lambda item: -item[1])]
     shown = ranked if len(ranked) <= count else [*ranked[: count - 1], ("median", ranked[len(ranked) // 2][1])]
     length, top = max(width - max(len(name) for name, _ in shown) - 11, 4), ranked[0][1] or 1

@@ -1,3 +1,5 @@
+"""The step that asks for the quantization format, and shows the size, loss and speed of each."""
+
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -6,16 +8,16 @@ from typing import ClassVar
 from textual.binding import Binding, BindingType
 
 from weightsmith import Refused
-from weightsmith.formats.catalogue import FORMATS
-from weightsmith.planning.advice import Adviser, Mixing, Offer, Recommendation
-from weightsmith.planning.runtimes.support import RUNTIMES
+from weightsmith.frontend import FORMATS, RUNTIMES, Adviser, Mixing, Offer, Recommendation
 from weightsmith.wording import size
 
-from ..drawing import FAINT, Words, lines, plain
+from ...drawing import FAINT, Words, lines, plain
+from ..messages import Open
+from ..widgets.choices import Choice
+from ..widgets.panels import Keys
+from ..widgets.pictures import brief, memory_breakdown, memory_cells, recommended
 from .page import remarks
-from .pictures import brief, memory_breakdown, memory_cells, recommended
 from .step import Step
-from .widgets import Choice, Keys
 
 _MIX = "The job measures each linear, and gives more bits to those that suffer most, within a size that you set."
 
@@ -24,7 +26,7 @@ class FormatStep(Step):
     NAME = "Format"
     QUESTION = "How should the weights be stored?"
     TERMS = (
-        *("Quantization", "FP8, FP4, INT8, INT4", "Activations", "AWQ", "SmoothQuant", "Loss", "Speed"),
+        *("Quantization", "FP8, FP4, INT8, INT4", "Activations", "AWQ", "GPTQ", "SmoothQuant", "Loss", "Speed"),
         *("Fits, tight, too big", "Measured mix", "Linear", "Kernel", "Group size", "Head (lm_head)", "Draft heads"),
     )
     RIGHT = (1, 3)
@@ -34,17 +36,15 @@ class FormatStep(Step):
         return [("m", "Measure and compare")]
 
     def action_compare(self) -> None:
-        from .compare import CompareStep
-
-        self.wizard.visit(CompareStep(self.draft))
+        self.go(Open("measure"))
 
     def heading(self) -> Sequence[str]:
         return ("Format", "Weights", "", "Per GPU", "", "Loss", "Speed")
 
     def choices(self) -> list[Choice]:
-        adviser = Adviser(self.draft.recipe, self.draft.model)
+        adviser = Adviser(self.state.recipe, self.state.model)
         offers, best = adviser.formats(), adviser.recommended_format()
-        wanted = self.draft.recipe if "format" in self.draft.answered or not best else best.offer.recipe
+        wanted = self.state.recipe if "format" in self.state.answered or not best else best.offer.recipe
         rows = [self._choice(offer, best, offers, is_default=offer.recipe.format == wanted.format) for offer in offers]
         return [*rows, self._mix_choice(adviser, offers)]
 
@@ -58,8 +58,8 @@ class FormatStep(Step):
         return replace(row, is_default=is_default, is_recommended=is_best)
 
     def _choose(self, name: str) -> None:
-        self.draft.choose_format(name)
-        self.wizard.advance()
+        self.state.choose_format(name)
+        self.advance()
 
     def _mix_choice(self, adviser: Adviser, offers: list[Offer]) -> Choice:
         mixing = adviser.mix()
@@ -71,22 +71,24 @@ class FormatStep(Step):
         offered = _typable(mixing.offer.recipe.max_size)
 
         def accept(text: str) -> None:
-            if text == offered and self.draft.recipe.format == "auto":
-                return  # with whatever an earlier search chose
-            budget = self.draft.recipe.changed(max_size=text).max_size
+            if text == offered and self.state.recipe.format == "auto":
+                return  # keep the layer formats that an earlier search chose
+            budget = self.state.recipe.changed(max_size=text).max_size
             if budget is None or budget < 0.99 * mixing.least:
                 raise Refused(f"The weights take about {size(mixing.least)} at the least.", "Give that much or more.")
-            self.draft.choose_format("auto", max_size=budget, layer_formats={})
+            self.state.choose_format("auto", max_size=budget, layer_formats={})
 
         text = f"The most that the weight files may take. {_budget_advice(mixing)}"
-        self.ask("Size of the mix", text, offered, accept, then=self.wizard.advance)
+        self.ask("Size of the mix", text, offered, accept, then=self.advance)
 
 
 def _row(offer: Offer, offers: list[Offer], act: Callable[[], None], before: Sequence[Words], after: str) -> Choice:
     if offer.problems:
         return Choice((offer.title, brief(offer)), act, [*before, after], offer.problems)
     cells = [offer.title, size(offer.weight_bytes), *memory_cells(offer, offers, 6), offer.tradeoff.loss, offer.speed]
-    detail: list[Words] = [memory_breakdown(offer, 34), *["", offer.tradeoff.evidence] * bool(offer.tradeoff.evidence)]
+    detail: list[Words] = [memory_breakdown(offer, 34)]
+    if offer.tradeoff.evidence:
+        detail += ["", offer.tradeoff.evidence]
     if offer.plan.runtime and offer.support:
         runtime = RUNTIMES[offer.plan.runtime]
         detail += [
@@ -112,7 +114,7 @@ def _budget_advice(mixing: Mixing) -> str:
 
 
 def _typable(budget: int | None) -> str:
-    """Rounded down, so that it still fits."""
+    """Write a size as the user would type it, rounded down so that it still fits."""
     if not budget:
         return ""
     unit, name = (2**30, "GiB") if budget >= 2**30 else (2**20, "MiB")

@@ -1,3 +1,5 @@
+"""The step that asks which kind of GPU will serve the model, and shows the formats that have kernels on it."""
+
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
@@ -5,15 +7,14 @@ from functools import partial
 from rich.text import Text
 
 from weightsmith import Refused, hardware
-from weightsmith.formats.catalogue import FORMATS
+from weightsmith.frontend import FORMATS, RUNTIMES, generation_of
 from weightsmith.hardware import Card, card_named, known_cards
-from weightsmith.planning.runtimes.support import RUNTIMES, generation_of
 from weightsmith.wording import size
 
-from ..drawing import FAINT, GOOD, WARY, Words, joined, lines, plain, table_rows
+from ...drawing import FAINT, GOOD, WARY, Words, joined, lines, plain, table_rows
+from ..widgets.choices import Choice
 from .runtime import judged_alone
 from .step import Step
-from .widgets import Choice
 
 _KERNEL_STYLES = {"yes": GOOD, "no": FAINT, "weights only": WARY, "unknown": WARY}
 
@@ -28,7 +29,7 @@ class GpuStep(Step):
         return ("GPU", "Memory", "Generation", "")
 
     def choices(self) -> list[Choice]:
-        here, current = Counter(memory.kind for memory in hardware.visible_gpus()), self.draft.recipe.gpu
+        here, current = Counter(memory.kind for memory in hardware.visible_gpus()), self.state.recipe.gpu
         names = dict.fromkeys([*here, *([current] if current and current not in known_cards() else [])])
         undecided = Choice(
             ("Not decided yet",),
@@ -38,7 +39,7 @@ class GpuStep(Step):
                 + "If you know which GPU will serve the model, choose it below: the next steps then say what fits "
                 "and what runs fast on it."
             ],
-            is_default=current is None and ("gpu" in self.draft.answered or not here),
+            is_default=current is None and ("gpu" in self.state.answered or not here),
         )
         other = Choice(
             ("Another GPU ...",), self._ask, ["Name a GPU that is not listed, with its capability and memory."]
@@ -51,8 +52,8 @@ class GpuStep(Step):
         ]
 
     def _choice(self, name: str, count: int) -> Choice:
-        recipe, card = self.draft.recipe, card_named(name)
-        plain_plan, generation = judged_alone(self.draft, gpu=name), generation_of(card.capability)
+        recipe, card = self.state.recipe, card_named(name)
+        plain_plan, generation = judged_alone(self.state, gpu=name), generation_of(card.capability)
         cells = (
             name,
             size(card.memory) if card.memory else "?",
@@ -60,7 +61,8 @@ class GpuStep(Step):
             plain(f"{count} in this machine", GOOD) if count else "",
         )
         warnings = [warning for warning in plain_plan.warnings if name in warning]
-        warnings += ["It shares this memory with the host, so less is free than the estimates assume."] * card.shared
+        if card.shared:
+            warnings.append("It shares this memory with the host, so less is free than the estimates assume.")
         support, table = self._support(card)
         return Choice(
             cells,
@@ -73,9 +75,9 @@ class GpuStep(Step):
         )
 
     def _support(self, card: Card) -> tuple[list[Words], Text | None]:
-        if not (self.draft.recipe.runtime and card.capability):
+        if not (self.state.recipe.runtime and card.capability):
             return [], None
-        runtime = RUNTIMES[self.draft.recipe.runtime]
+        runtime = RUNTIMES[self.state.recipe.runtime]
         kernels = {FORMATS[name].title: cell.on(card.capability) for name, cell in runtime.formats.items()}
         fast = " · ".join(title for title, kernel in kernels.items() if kernel == "yes")
         rows = [(title, plain(kernel, _KERNEL_STYLES[kernel])) for title, kernel in kernels.items()]
@@ -88,7 +90,7 @@ class GpuStep(Step):
         def accept(name: str) -> None:
             if not name:
                 raise Refused("The name is empty.", "Type one, or press Esc.")
-            self.draft.change(gpu=name)
+            self.state.change(gpu=name)
 
         text = "Give its name, or its compute capability and its memory, such as: sm89 24GB"
-        self.ask("Another GPU", text, self.draft.recipe.gpu, accept)
+        self.ask("Another GPU", text, self.state.recipe.gpu, accept)

@@ -1,4 +1,4 @@
-"""Every answer as a row that leads back to its step, with whether this machine can carry the job out."""
+"""The last step, which lists every answer, checks that this machine can run the job, and starts it."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -12,35 +12,35 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
 from weightsmith import Plan, Problem, Recipe, Refused, hardware, save_recipe
-from weightsmith.files import absolute
-from weightsmith.output_folder import staging_folder
-from weightsmith.planning.advice import Adviser, Offer
-from weightsmith.planning.estimates.machine import Readiness, check_machine
-from weightsmith.planning.output.folder import default_output
-from weightsmith.planning.plan import require_weights
-from weightsmith.planning.resolve import make_plan
-from weightsmith.planning.runtimes.load import Load
-from weightsmith.planning.runtimes.support import RUNTIMES
-from weightsmith.recipe_file import recipe_to_yaml
-from weightsmith.report import REPORT_FILE
+from weightsmith.frontend import (
+    REPORT_FILE,
+    RUNTIMES,
+    Adviser,
+    Load,
+    Offer,
+    Readiness,
+    absolute,
+    check_machine,
+    default_output,
+    make_plan,
+    recipe_to_yaml,
+    require_weights,
+    staging_folder,
+)
 from weightsmith.wording import size
 
-from ..command_line import equivalent_command
-from ..drawing import ACCENT, FAINT, GOOD, Words, joined, lines, plain, roughly, short_path, table_rows, verdict
-from ..summaries import check_text
+from ...command_line import equivalent_command
+from ...drawing import ACCENT, FAINT, GOOD, Words, joined, lines, plain, roughly, short_path, table_rows, verdict
+from ...summaries import check_text, size_change
+from ..messages import Open, RecipeSaved, StepName
+from ..state import WizardState
+from ..widgets.choices import Choice
+from ..widgets.panels import Keys
 from .calibration import CalibrationStep
-from .draft import Draft
-from .format import FormatStep
-from .gpu import GpuStep
-from .layout import LayoutStep
-from .load import LoadStep
 from .menu import Menu
-from .model import ModelStep
 from .options import settings_of
 from .page import remarks
-from .runtime import RuntimeStep
 from .step import Step
-from .widgets import Choice, Keys
 
 _CHANGE = "Enter changes it, and comes back here."
 
@@ -53,10 +53,11 @@ class ReviewStep(Step):
     ROWS_ELSEWHERE = 14
     BINDINGS: ClassVar[list[BindingType]] = [Binding("r", "show_recipe")]
 
-    def __init__(self, draft: Draft) -> None:
-        super().__init__(draft)
+    def __init__(self, state: WizardState) -> None:
+        super().__init__(state)
         self._texts = Text()
         self._cursor = "Convert"
+        self._saved: Path | None = None
 
     def more_keys(self) -> Keys:
         return [("r", "Recipe and command")]
@@ -65,10 +66,10 @@ class ReviewStep(Step):
         yield from Menu.side(self)
 
     def choices(self) -> list[Choice]:
-        draft = self.draft
-        asked = draft.recipe.changed(output=draft.recipe.output or short_path(default_output(draft.recipe)))
-        plan = make_plan(asked, draft.model, overwrite=draft.overwrite)
-        readiness = check_machine(plan, draft.access) if plan.layout else None
+        state = self.state
+        asked = state.recipe.changed(output=state.recipe.output or short_path(default_output(state.recipe)))
+        plan = make_plan(asked, state.model, overwrite=state.overwrite)
+        readiness = check_machine(plan, state.access) if plan.layout else None
         self._texts = self._recipe_and_command(asked, plan)
         rows = [self._convert_row(asked, plan, readiness), self._save_row(plan), *self._answers_of(plan, readiness)]
         is_blocked = self._cursor == "Convert" and bool(plan.layout) and not plan.model.headers
@@ -79,13 +80,16 @@ class ReviewStep(Step):
     def _recipe_and_command(self, asked: Recipe, plan: Plan) -> Text:
         yaml = plain(recipe_to_yaml(plan.recipe))
         yaml.highlight_regex(r"(?m)^ *\w+:", ACCENT)
-        command = equivalent_command(asked, self.draft.access, overwrite=self.draft.overwrite)
+        command = equivalent_command(asked, self.state.access, overwrite=self.state.overwrite)
         return lines([yaml, plain("The same, as a command:", "bold"), command])
 
     def _convert_row(self, asked: Recipe, plan: Plan, readiness: Readiness | None) -> Choice:
         problems: tuple[Problem, ...] = ()
         try:
-            plan.require_work() if plan.model.headers else require_weights(plan.model)
+            if plan.model.headers:
+                plan.require_work()
+            else:
+                require_weights(plan.model)
         except Refused as error:
             problems = error.problems
         summary, explanation = "", list[Words]()
@@ -115,9 +119,9 @@ class ReviewStep(Step):
 
     def _save_row(self, plan: Plan) -> Choice:
         text = "Writes the recipe as a YAML file and converts nothing. 'weightsmith run FILE' runs it, on any machine."
-        recipe = plan.recipe.model_copy(update={"output": plan.recipe.output if self.draft.recipe.output else None})
+        recipe = plan.recipe.model_copy(update={"output": plan.recipe.output if self.state.recipe.output else None})
         cells = (plain("Save the recipe only", "bold"), plain("to run later, or on another machine", FAINT))
-        # What is wrong only with this machine's folders is no reason to refuse a recipe for another.
+        # A problem with this machine's folders does not stop a recipe from being saved for another machine.
         return Choice(
             cells, partial(self._ask_where, recipe, plan.output), [text], () if plan.layout else plan.problems
         )
@@ -125,38 +129,41 @@ class ReviewStep(Step):
     def _answers_of(self, plan: Plan, readiness: Readiness | None) -> Iterator[Choice]:
         recipe, model, offer = plan.recipe, plan.model, Offer(plan)
 
-        def row(label: str, value: Words, change: type[Step] | Callable[[], Any], *text: Words) -> Choice:
+        def row(label: str, value: Words, change: StepName | Callable[[], Any], *text: Words) -> Choice:
             def act() -> None:
                 self._cursor = label
-                self.wizard.visit(change(self.draft)) if isinstance(change, type) else change()
+                if isinstance(change, str):
+                    self.go(Open(change))
+                else:
+                    change()
 
             return Choice((label, value), act, [*text, plain(_CHANGE, FAINT)])
 
-        yield row("Model", short_path(recipe.model), ModelStep, f"{model.family.title}, {size(model.size)}.")
+        yield row("Model", short_path(recipe.model), "model", f"{model.family.title}, {size(model.size)}.")
         native = f", as {model.family.native.title}" if recipe.native and model.family.native else ""
         runtime = RUNTIMES[plan.runtime].title if plan.runtime else "none known"
-        yield row("Runtime", f"{runtime}{native}", RuntimeStep, f"The files are in the {recipe.target} layout.")
-        yield row("GPU", recipe.gpu or "not decided", GpuStep)
-        yield row("Load", str(Load.of(recipe, model)), LoadStep)
+        yield row("Runtime", f"{runtime}{native}", "runtime", f"The files are in the {recipe.target} layout.")
+        yield row("GPU", recipe.gpu or "not decided", "gpu")
+        yield row("Load", str(Load.of(recipe, model)), "load")
         layout, memory = joined(offer.layout), list[Words]()
         if plan.layout:
             total, memory = size(offer.footprint.fullest.total), [offer.memory]
             layout = joined(f"{offer.layout}, {total} per GPU  ", verdict(offer.footprint.verdict))
-        yield row("Layout", layout, LayoutStep, *memory)
-        sizes = f", {size(model.size)} -> {'about ' * plan.is_estimate}{size(plan.weight_bytes)}" if plan.layout else ""
+        yield row("Layout", layout, "layout", *memory)
+        sizes = f", {size_change(plan)}" if plan.layout else ""
         share = f", {plan.quantized_share:.0%} quantized" if plan.layout else ""
-        yield row("Format", offer.title + sizes + share, FormatStep)
-        if CalibrationStep.applies(self.draft):
+        yield row("Format", offer.title + sizes + share, "format")
+        if CalibrationStep.applies(self.state):
             settings = recipe.calibration
             amount = f", {settings.samples} x {settings.length} tokens" if settings.length else ""
-            yield row("Calibration", short_path(settings.data) + amount, CalibrationStep)
-        replaces = ", replacing what is there" if self.draft.overwrite and plan.output.exists() else ""
+            yield row("Calibration", short_path(settings.data) + amount, "calibration")
+        replaces = ", replacing what is there" if self.state.overwrite and plan.output.exists() else ""
         yield row(
             "Output", short_path(plan.output) + replaces, partial(self._ask_output, plan.output), str(plan.output)
         )
         yield row("Convert on", readiness.device if readiness else recipe.device or "default", self._pick_device)
         changed = [
-            f"{s.flag} {'' if s.option.is_flag else s.shown}".strip() for s in settings_of(self.draft) if s.is_set
+            f"{s.flag} {'' if s.option.is_flag else s.shown}".strip() for s in settings_of(self.state) if s.is_set
         ]
         yield row(
             "Options", ", ".join(changed) or plain("the defaults", FAINT), self.action_options, ", ".join(changed)
@@ -169,11 +176,12 @@ class ReviewStep(Step):
         taken: list[Path] = []
 
         def accept(text: str) -> None:
-            usual = default_output(self.draft.recipe)
+            usual = default_output(self.state.recipe)
             chosen = absolute(text or usual)
-            taken.extend([chosen] if (chosen / REPORT_FILE).exists() or staging_folder(chosen).exists() else [])
-            self.draft.change(output=None if chosen == usual else text)  # the usual one follows the format
-            self.draft.overwrite = False
+            if (chosen / REPORT_FILE).exists() or staging_folder(chosen).exists():
+                taken.append(chosen)
+            self.state.change(output=None if chosen == usual else text)  # the default's name follows the format
+            self.state.overwrite = False
 
         def check() -> None:
             self.reload()
@@ -186,7 +194,7 @@ class ReviewStep(Step):
                 self.pick("Replace the folder?", text, [again, Choice(("Replace it",), overwrite)])
 
         def overwrite() -> None:
-            self.draft.overwrite = True
+            self.state.overwrite = True
             self.reload()
 
         text = "The checkpoint appears there only when it is complete."
@@ -194,7 +202,7 @@ class ReviewStep(Step):
 
     def _pick_device(self) -> None:
         def use(device: str | None) -> None:
-            self.draft.change(device=device)
+            self.state.change(device=device)
             self.reload()
 
         def show(gpus: list[hardware.Memory]) -> None:
@@ -205,7 +213,7 @@ class ReviewStep(Step):
                 together = ",".join(name for name in devices if name)
                 devices[together] = (f"All {len(gpus)} GPUs", "they share the calibration")
             devices["cpu"] = ("The CPU", "much slower than a GPU")
-            current = self.draft.recipe.device
+            current = self.state.recipe.device
             rows = [Choice(cells, partial(use, name), is_default=name == current) for name, cells in devices.items()]
             self.pick("Convert on", "One layer is held at a time, so one GPU is enough for any model.", rows)
 
@@ -220,10 +228,11 @@ class ReviewStep(Step):
         def accept(text: str) -> None:
             if not text or not is_free(absolute(text)):
                 raise Refused(f"{text} exists already." if text else "The name is empty.", "Give another name.")
-            self.wizard.saved = save_recipe(recipe, text)
+            self._saved = save_recipe(recipe, text)
+            self.app.post_message(RecipeSaved(self._saved))
 
         def report() -> None:
-            saved = joined(("Saved ", f"bold {GOOD}"), str(self.wizard.saved))
+            saved = joined(("Saved ", f"bold {GOOD}"), str(self._saved))
             self.explain([saved, "Ctrl+C leaves, and prints the command that runs it."])
 
         names = (f"{output.name}{f'-{number}' if number > 1 else ''}.yaml" for number in count(1))

@@ -1,4 +1,4 @@
-"""The command line's options, and the recipe that they make. The recipe's schema checks the values."""
+"""The options that the commands share, which the wizard lists too. The recipe's schema checks their values."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from weightsmith import HubAccess, Recipe
-from weightsmith.recipe import choices_of
+from weightsmith.frontend import choices_of
 
 Command = Callable[..., Any]
 _CALIBRATION = "calibration_"
@@ -124,10 +124,12 @@ recipe = _together(
 
 
 def take_access(options: dict[str, Any]) -> HubAccess:
+    """Remove the Hub options from the parsed options, and return them."""
     return HubAccess(*map(options.pop, ("token", "cache_dir", "offline", "trust_remote_code")))
 
 
 def recipe_from(options: dict[str, Any]) -> Recipe:
+    """Build a recipe from the parsed options."""
     given = {key: value for key, value in options.items() if value is not None}
     calibration = {
         key.removeprefix(_CALIBRATION): given.pop(key) for key in list(given) if key.startswith(_CALIBRATION)

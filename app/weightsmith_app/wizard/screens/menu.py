@@ -1,4 +1,4 @@
-"""A screen that asks for one row of a list, and explains the row under the cursor."""
+"""The base class of the screens that show a list."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -11,10 +11,11 @@ from textual.widgets import OptionList, Static
 
 from weightsmith import WeightsmithError
 
-from ..drawing import FAINT, Words, lines, plain
-from .glossary import defined
+from ...drawing import FAINT, Words, lines, plain
+from ..glossary import defined
+from ..widgets.choices import Choice, ChoiceList
+from ..widgets.panels import Explanation, Panel, TextPanel
 from .page import Page, remarks
-from .widgets import Choice, ChoiceList, Explanation, Panel, TextPanel
 
 _ROOM_FOR_TERMS = 12
 _ABOUT = (
@@ -25,10 +26,12 @@ _ABOUT = (
 
 
 class Menu(Page):
+    """A screen that asks for one row of a list, and explains the row under the cursor."""
+
     QUESTION: ClassVar[str]
-    RIGHT: ClassVar[Sequence[int]] = ()  # the columns of numbers
-    ROWS_ELSEWHERE: ClassVar[int] = 13  # of the frame, the borders, the heading and the least explanation
-    TAKES_KEYS_AHEAD: ClassVar[bool] = True
+    RIGHT: ClassVar[Sequence[int]] = ()  # the columns that are aligned right
+    ROWS_ELSEWHERE: ClassVar[int] = 13  # the terminal rows that the list must leave for the rest of the screen
+    TAKES_KEYS_AHEAD: ClassVar[bool] = True  # whether keys pressed before the rows appear are applied to them
 
     def __init__(self) -> None:
         super().__init__()
@@ -38,7 +41,7 @@ class Menu(Page):
         return ()
 
     def choices(self) -> Sequence[Choice]:
-        """Called in the background."""
+        """Build the rows. This is called in a background thread."""
         raise NotImplementedError
 
     def main(self) -> ComposeResult:
@@ -71,7 +74,7 @@ class Menu(Page):
 
     def on_resize(self) -> None:
         height = self.app.size.height
-        room = height - self.ROWS_ELSEWHERE - (height - 24) // 4 + (not self.heading())
+        room = height - self.ROWS_ELSEWHERE - (height - 24) // 4 + (0 if self.heading() else 1)
         self.list.styles.max_height = max(room, 2)
         self.set_class(height - self.ROWS_ELSEWHERE - len(self.list.choices) >= _ROOM_FOR_TERMS, "-roomy")
         self.call_after_refresh(self.list.scroll_to_highlight)
@@ -84,7 +87,7 @@ class Menu(Page):
         self._draw_explanation()
 
     def _draw_explanation(self) -> None:
-        """With a blank line between the paragraphs, where there is room."""
+        """Draw the explanation, with blank lines between its paragraphs if there is room."""
         for panel in self.query(Explanation):
             spaced = Text("\n\n").join(map(plain, self.explanation))
             width, height = panel.content_size
@@ -117,7 +120,7 @@ class Menu(Page):
 
     @on(OptionList.OptionSelected)
     def _choose_row(self, event: OptionList.OptionSelected) -> None:
-        if not self.is_active or event.option not in self.list.options:
+        if self.is_leaving or not self.is_active or event.option not in self.list.options:
             return
         choice = self.list.choices[event.option_index]
         if choice.problems or not choice.act:
@@ -126,13 +129,13 @@ class Menu(Page):
             choice.act()
 
     def ask(self, title: str, text: str, value: object, accept: Callable[[str], Any], **settings: Any) -> None:
-        from .dialogs import Ask
+        from ..widgets.dialogs import Ask  # its library would delay the first frame
 
         shown = "" if value is None else str(value)
         settings.setdefault("then", self.reload)
         self.app.push_screen(Ask(title, text, shown, accept, **settings))
 
     def pick(self, title: str, text: Words, choices: Sequence[Choice]) -> None:
-        from .dialogs import Pick
+        from ..widgets.dialogs import Pick
 
         self.app.push_screen(Pick(title, text, choices))

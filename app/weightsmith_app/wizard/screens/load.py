@@ -1,13 +1,13 @@
+"""The step that asks for the concurrency and context length, which set the size of the KV cache."""
+
 from collections.abc import Sequence
 from functools import partial
 
-from weightsmith.planning.advice import MANY_REQUESTS
-from weightsmith.planning.estimates.serving_memory import cache_bytes
-from weightsmith.planning.runtimes.load import Load
+from weightsmith.frontend import MANY_REQUESTS, Load, cache_bytes
 from weightsmith.wording import size
 
+from ..widgets.choices import Choice
 from .step import Step
-from .widgets import Choice
 
 _LONG = 32768
 _WHY = (
@@ -26,7 +26,7 @@ class LoadStep(Step):
         return ("Use", "Requests at once", "Tokens in each", "KV cache")
 
     def choices(self) -> list[Choice]:
-        recipe, model = self.draft.recipe, self.draft.model
+        recipe, model = self.state.recipe, self.state.model
         usual = Load.of(recipe.changed(context_length=None, concurrency=None), model)
         current, longest = Load.of(recipe, model), model.positions
         loads = {
@@ -41,24 +41,24 @@ class LoadStep(Step):
         return [*rows, Choice(("Other numbers ...",), partial(self._ask, current), [_WHY])]
 
     def _choice(self, name: str, load: Load, usual: Load, *, is_default: bool) -> Choice:
-        model = self.draft.model
+        model = self.state.model
         values = {key: None if value == getattr(usual, key) else value for key, value in load._asdict().items()}
-        cache = cache_bytes(self.draft.recipe.changed(**values, tp=1), model)
+        cache = cache_bytes(self.state.recipe.changed(**values, tp=1), model)
         too_long = f"That is more than the model's {model.positions:,} positions."
         return Choice(
             (name, f"{load.concurrency:,}", f"{load.context_length:,}", size(cache)),
             partial(self.answer, **values),
             [_WHY],
-            warnings=[too_long] * (load.context_length > model.positions),
+            warnings=[too_long] if load.context_length > model.positions else [],
             is_default=is_default,
         )
 
     def _ask(self, load: Load) -> None:
         def accept(key: str, text: str) -> None:
-            self.draft.change(**{key: text.replace(",", "") or None})
+            self.state.change(**{key: text.replace(",", "") or None})
 
         def ask_length() -> None:
-            text = f"Tokens in one request, with its answer. This model takes {self.draft.model.positions:,}."
+            text = f"Tokens in one request, with its answer. This model takes {self.state.model.positions:,}."
             self.ask("Context length", text, load.context_length, partial(accept, "context_length"))
 
         text = "How many requests are served at the same moment."

@@ -1,25 +1,22 @@
-"""Measuring formats on the user's own model: which ones, and then how each did."""
+"""The two screens that compare formats on the user's own model."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from weightsmith import Plan, Refused, hardware, jobs
-from weightsmith.planning.advice import Adviser, Offer, title_of
-from weightsmith.planning.compared_formats import plans_to_compare
-from weightsmith.planning.estimates.machine import converting_gpu
-from weightsmith.planning.estimates.workload import estimate_workload
-from weightsmith.planning.measured import Measured
+from weightsmith.frontend import Adviser, Measured, Offer, converting_gpu, estimate_workload, plans_to_compare, title_of
 
-from .. import comparison
-from ..drawing import FAINT, GOOD, Words, joined, plain, roughly
-from ..summaries import as_table, quality_rows
-from .draft import Draft
-from .format import FormatStep
+from ... import scoreboard
+from ...drawing import FAINT, GOOD, Words, joined, plain, roughly
+from ...summaries import as_table, quality_rows
+from ..messages import Resume
+from ..state import WizardState
+from ..widgets.choices import Choice
+from ..widgets.panels import Keys
+from ..widgets.pictures import brief
 from .menu import Menu
-from .pictures import brief
 from .step import Step
-from .widgets import Choice, Keys
 
 _SHARE_OF_CONVERTING = 0.6  # the formats share one pass over the weights, and its statistics
 _WHAT = (
@@ -28,19 +25,21 @@ _WHAT = (
 )
 
 
-class CompareStep(Step):
+class MeasureStep(Step):
+    """The step that asks which formats to measure, and starts the job."""
+
     NAME = "Format"
     QUESTION = "Which formats should be measured?"
     TERMS = ("KL", "Perplexity", "Top-1", "Calibration")
     TAKES_KEYS_AHEAD = False
 
-    def __init__(self, draft: Draft) -> None:
-        super().__init__(draft)
+    def __init__(self, state: WizardState) -> None:
+        super().__init__(state)
         self._ticked: set[str] | None = None
         self._cursor = ""
 
     def choices(self) -> list[Choice]:
-        adviser = Adviser(self.draft.recipe.changed(max_size=None, layer_formats={}), self.draft.model)
+        adviser = Adviser(self.state.recipe.changed(max_size=None, layer_formats={}), self.state.model)
         ticked = self._ticked = set(adviser.worth_comparing()) if self._ticked is None else self._ticked
         offers = [offer for offer in adviser.formats() if offer.recipe.format != "full_prec"]
         names = [offer.recipe.format for offer in offers if offer.recipe.format in ticked]
@@ -66,7 +65,7 @@ class CompareStep(Step):
         )
 
     def _start(self, adviser: Adviser, names: Sequence[str]) -> None:
-        if "choices" not in self.background:  # or else the ticks have changed
+        if "choices" not in self.background:  # while the rows are being rebuilt, `names` is out of date
             self.start_job(adviser.recipe, formats=names)
 
 
@@ -77,16 +76,18 @@ def _time_for(plans: list[Plan]) -> str:
 
 
 class ComparisonScreen(Menu):
+    """The screen that shows the results, and asks which format to convert to."""
+
     NAME = "Comparison"
     QUESTION = "Measured on your model. Which one do you want?"
     TERMS = ("KL", "Perplexity", "Top-1", "Fits, tight, too big")
-    RIGHT = comparison.RIGHT
+    RIGHT = scoreboard.RIGHT
     TAKES_KEYS_AHEAD = False
     ROWS_ELSEWHERE = 15
 
-    def __init__(self, job: jobs.Job, draft: Draft) -> None:
+    def __init__(self, job: jobs.Job, state: WizardState) -> None:
         super().__init__()
-        self._job, self._draft = job, draft
+        self._job, self._state = job, state
 
     def context(self) -> str:
         return str(self._job.facts["model"])
@@ -95,27 +96,28 @@ class ComparisonScreen(Menu):
         return [("enter", "Review its recipe"), ("esc", "All formats")]
 
     def heading(self) -> Sequence[str]:
-        return comparison.HEADING
+        return scoreboard.HEADING
 
     def choices(self) -> list[Choice]:
         rows = self._job.comparison()
         best = min(rows, key=lambda row: (row.fit == "too big", row.fit == "tight", row.quality.kl))
-        return [self._choice(rows, n, cells, best) for n, cells in enumerate(comparison.cells_of(rows))]
+        return [self._choice(rows, n, cells, best) for n, cells in enumerate(scoreboard.cells_of(rows))]
 
     def _choice(self, rows: list[Measured], index: int, cells: list[Words], best: Measured) -> Choice:
         row = rows[index]
-        closest = f" The closest of those measured{' that fit' * (row.fit == 'fits')}." * (row is best)
+        among = "those measured that fit" if row.fit == "fits" else "those measured"
+        closest = f" The closest of {among}." if row is best else ""
         explanation = [
             joined((f"{title_of(row.format)}: ", "bold"), row.quality.verdict, closest),
-            comparison.plot(rows, 46, 5, index),
-            plain(f"Lower is closer, and left is smaller. {comparison.scored_on(rows)}", FAINT),
+            scoreboard.plot(rows, 46, 5, index),
+            plain(f"Lower is closer, and left is smaller. {scoreboard.scored_on(rows)}", FAINT),
         ]
         detail = ("Beside the source", as_table(quality_rows(row.quality)))
         return Choice(cells, partial(self._choose, row), explanation, detail=detail, is_default=row is best)
 
     def _choose(self, row: Measured) -> None:
-        self._draft.choose_format(row.format)
-        self.wizard.review(self._draft)
+        self._state.choose_format(row.format)
+        self.go(Resume(self._state))
 
     def action_back(self) -> None:
-        self.wizard.review(self._draft, at=FormatStep)
+        self.go(Resume(self._state, "format"))

@@ -1,25 +1,34 @@
-"""The wizard's step that asks how much text to calibrate on, and which. It shows the start of that text."""
+"""The step that asks how much text to calibrate on, and which. It shows the start of that text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import islice
 
 from rich.text import Text
 
 from weightsmith import HubAccess, Plan, WeightsmithError, hardware
-from weightsmith.data import documents
-from weightsmith.data.origin import BUILTIN, DEFAULT_SAMPLES, Data, find_data
-from weightsmith.planning.advice import kept_format
-from weightsmith.planning.choices import needs_calibration
-from weightsmith.planning.estimates.machine import converting_gpu
-from weightsmith.planning.estimates.workload import estimate_workload
-from weightsmith.planning.resolve import make_plan
+from weightsmith.frontend import (
+    BUILTIN,
+    DEFAULT_SAMPLES,
+    Chat,
+    Data,
+    Document,
+    Tokens,
+    converting_gpu,
+    dataset_documents,
+    estimate_workload,
+    find_data,
+    kept_format,
+    make_plan,
+    needs_calibration,
+    pinned,
+)
 
-from ..drawing import FAINT, joined, lines, plain, roughly, short_path
-from .draft import Draft
+from ...drawing import FAINT, joined, lines, plain, roughly, short_path
+from ..state import WizardState
+from ..widgets.choices import Choice
 from .page import remarks
 from .step import Step
-from .widgets import Choice
 
 _AMOUNTS = {8: "Quick", DEFAULT_SAMPLES: "Standard", 80: "Thorough"}
 _WHY = "Calibration runs sample text through the model to see how large its numbers get. It is not training."
@@ -37,25 +46,25 @@ class CalibrationStep(Step):
     TERMS = ("Calibration", "Token (text)", "Activations")
     RIGHT = (1,)
 
-    def __init__(self, draft: Draft) -> None:
-        super().__init__(draft)
+    def __init__(self, state: WizardState) -> None:
+        super().__init__(state)
         self._data: Data | None = None
         self._preview: list[Text] = []
 
     @classmethod
-    def applies(cls, draft: Draft) -> bool:
-        return needs_calibration(draft.recipe) and not kept_format(draft.recipe, draft.model)
+    def applies(cls, state: WizardState) -> bool:
+        return needs_calibration(state.recipe) and not kept_format(state.recipe, state.model)
 
     def heading(self) -> Sequence[str]:
         return ("Amount", "Samples x tokens", "The whole job here")
 
     def choices(self) -> list[Choice]:
-        plan = make_plan(self.draft.recipe.changed(output=None), self.draft.model)
+        plan = make_plan(self.state.recipe.changed(output=None), self.state.model)
         self._data, current = plan.data, plan.recipe.calibration.samples or DEFAULT_SAMPLES
-        data = self.draft.recipe.calibration.data
+        data = self.state.recipe.calibration.data
         text = "the built-in mix of prose, code and chat" if data == BUILTIN else short_path(data)
         needs_column = any("--calib-column" in problem.fix for problem in plan.problems)
-        column = self.draft.recipe.calibration.column or "found by its name"
+        column = self.state.recipe.calibration.column or "found by its name"
         column_choice = Choice(
             (joined("The column of text ...  ", (f"now {column}", FAINT)),),
             self._ask_column,
@@ -72,7 +81,7 @@ class CalibrationStep(Step):
                 [*remarks(plan.problems), _DATA],
                 is_default=not (plan.ok or needs_column),
             ),
-            *[column_choice] * (data != BUILTIN),
+            *([] if data == BUILTIN else [column_choice]),
         ]
 
     def _choice(self, plan: Plan, count: int, name: str, *, is_default: bool) -> Choice:
@@ -92,15 +101,15 @@ class CalibrationStep(Step):
         )
 
     def _choose(self, count: int) -> None:
-        if count != (self.draft.recipe.calibration.samples or DEFAULT_SAMPLES):
-            self.draft.calibrate(samples=None if count == DEFAULT_SAMPLES else count)
-        self.wizard.advance()
+        if count != (self.state.recipe.calibration.samples or DEFAULT_SAMPLES):
+            self.state.calibrate(samples=None if count == DEFAULT_SAMPLES else count)
+        self.advance()
 
     def fill(self, choices: Sequence[Choice]) -> None:
         self._preview = []
         if self._data:
             self._preview = [plain("Reading the start of the text ...", FAINT)]
-            self.background.run("preview", partial(_preview, self._data, self.draft.access), self._show, self._failed)
+            self.background.run("preview", partial(_preview, self._data, self.state.access), self._show, self._failed)
         super().fill(choices)
 
     def _show(self, preview: list[Text]) -> None:
@@ -120,49 +129,43 @@ class CalibrationStep(Step):
 
     def _ask_amount(self) -> None:
         def accept(key: str, text: str) -> None:
-            self.draft.calibrate(**{key: text or None})
+            self.state.calibrate(**{key: text or None})
 
         def ask_length() -> None:
             self.ask(
                 "Length", "Tokens in each sample. Empty means the default.", settings.length, partial(accept, "length")
             )
 
-        settings = self.draft.recipe.calibration
+        settings = self.state.recipe.calibration
         self.ask("Samples", "How many samples.", settings.samples, partial(accept, "samples"), then=ask_length)
 
     def _ask_column(self) -> None:
         def accept(text: str) -> None:
-            self.draft.calibrate(column=text or None)
+            self.state.calibrate(column=text or None)
 
-        self.ask("The column of text", _COLUMN, self.draft.recipe.calibration.column, accept)
+        self.ask("The column of text", _COLUMN, self.state.recipe.calibration.column, accept)
 
     def _ask_data(self) -> None:
         def accept(text: str) -> None:
-            settings = self.draft.recipe.calibration
+            settings = self.state.recipe.calibration
             if (data := text or BUILTIN) != settings.data:
                 # A column or a split belongs to the data that it was given for.
                 values = dict.fromkeys(("config", "split", "column", "revision")) | {"data": data}
                 find_data(settings.model_copy(update=values))
-                self.draft.calibrate(**values)
+                self.state.calibrate(**values)
 
-        self.ask("Text to calibrate on", _DATA, self.draft.recipe.calibration.data, accept, is_path=True)
+        self.ask("Text to calibrate on", _DATA, self.state.recipe.calibration.data, accept, is_path=True)
 
 
 def _preview(data: Data, access: HubAccess) -> list[Text]:
-    found: Iterator[documents.Document]
-    if not data.is_dataset:
-        found = data.plain_documents()
-    else:
-        from weightsmith.data.dataset_rows import dataset_documents, pinned
-
-        found = dataset_documents(pinned(data, access), access)
+    found = dataset_documents(pinned(data, access), access) if data.is_dataset else data.plain_documents()
     return [plain(_start_of(document), "italic") for document in islice(found, _PREVIEW_DOCUMENTS)]
 
 
-def _start_of(document: documents.Document) -> str:
-    if isinstance(document, documents.Chat):
+def _start_of(document: Document) -> str:
+    if isinstance(document, Chat):
         text = " ".join(f"{message['role']}: {message['content']}" for message in document.messages)
     else:
-        text = f"token ids {document.ids[:40]}" if isinstance(document, documents.Tokens) else document.text
+        text = f"token ids {document.ids[:40]}" if isinstance(document, Tokens) else document.text
     text = " ".join(text[: 4 * _PREVIEW_LETTERS].split())
     return text if len(text) <= _PREVIEW_LETTERS else f"{text[:_PREVIEW_LETTERS]} ..."

@@ -1,4 +1,4 @@
-"""Every option of the command line, off the first-time path. The rows are made from the options themselves."""
+"""The screen of all other options. Its rows are built from the command line's options, so the two always agree."""
 
 import re
 from collections.abc import Sequence
@@ -9,19 +9,19 @@ from typing import Any
 import click
 
 from weightsmith import Calibration, Recipe, WeightsmithError
-from weightsmith.planning.resolve import resolve
-from weightsmith.recipe import choices_of
+from weightsmith.frontend import choices_of, resolve
 from weightsmith.wording import size
 
-from ..cli import options
-from ..drawing import FAINT, GOOD, Words, plain
-from .draft import SOURCE_KEYS, Draft
-from .glossary import defined
+from ... import options
+from ...drawing import FAINT, GOOD, Words, plain
+from ..glossary import defined
+from ..state import SOURCE_KEYS, WizardState
+from ..widgets.choices import Choice, heading
+from ..widgets.panels import Keys
 from .page import remarks
 from .step import Step
-from .widgets import Choice, Keys, heading
 
-# The steps ask for these, or they are no setting.
+# Options that have a step or a key of their own, and so no row here.
 _ELSEWHERE = ("format", "runtime", "gpu", "tp", "pp", "context_length", "concurrency", "save_recipe", "token")
 _GROUPS = {
     "Quantization": r"kv_cache|lm_head|group_size|exclude|dtype|method|alpha|smoothquant_form|.*scales?|max_size",
@@ -46,14 +46,15 @@ def _all_options() -> None:
 
 @dataclass(frozen=True)
 class Setting:
-    """One option, and where the draft keeps it."""
+    """One option of the command line, bound to the place in the wizard's state that holds its value."""
 
-    draft: Draft
+    state: WizardState
     option: click.Option
 
     @property
     def key(self) -> str:
-        return {"no_verify": "verify"}.get(name := str(self.option.name), name.removeprefix("calibration_"))
+        name = str(self.option.name)
+        return "verify" if name == "no_verify" else name.removeprefix("calibration_")
 
     @property
     def flag(self) -> str:
@@ -62,8 +63,8 @@ class Setting:
     @property
     def _holder(self) -> Any:
         if str(self.option.name).startswith("calibration_"):
-            return self.draft.recipe.calibration
-        return self.draft.recipe if self.key in Recipe.model_fields else self.draft.access
+            return self.state.recipe.calibration
+        return self.state.recipe if self.key in Recipe.model_fields else self.state.access
 
     @property
     def value(self) -> Any:
@@ -89,10 +90,10 @@ class Setting:
         return list(choices_of(self.key))
 
     def set(self, value: Any) -> None:
-        """Nothing, or an empty text, is the default."""
+        """Store the value. An empty text restores the default."""
         holder = self._holder
         if not isinstance(holder, Recipe | Calibration):
-            self.draft.access = replace(holder, **{self.key: None if value == "" else value})
+            self.state.access = replace(holder, **{self.key: None if value == "" else value})
             return
         if value == "":
             value = type(holder).model_fields[self.key].default
@@ -100,12 +101,13 @@ class Setting:
             value = not value
         elif self.option.multiple:
             value = [word.strip() for word in value.split(",") if word.strip()]
-        (self.draft.calibrate if isinstance(holder, Calibration) else self.draft.change)(**{self.key: value})
+        change = self.state.calibrate if isinstance(holder, Calibration) else self.state.change
+        change(**{self.key: value})
 
 
-def settings_of(draft: Draft) -> list[Setting]:
+def settings_of(state: WizardState) -> list[Setting]:
     found = (option for option in _all_options.params if isinstance(option, click.Option))
-    return [Setting(draft, option) for option in found if option.name not in _ELSEWHERE]
+    return [Setting(state, option) for option in found if option.name not in _ELSEWHERE]
 
 
 class OptionsStep(Step):
@@ -113,9 +115,9 @@ class OptionsStep(Step):
     QUESTION = "Every other option. None of them is needed for a first conversion."
     TERMS = ("KV cache", "Head (lm_head)", "Group size", "Draft heads", "Target", "SmoothQuant")
 
-    def __init__(self, draft: Draft, hint: str = "") -> None:
-        super().__init__(draft)
-        flags = {setting.flag for setting in settings_of(draft)}
+    def __init__(self, state: WizardState, hint: str = "") -> None:
+        super().__init__(state)
+        flags = {setting.flag for setting in settings_of(state)}
         self._cursor = next((flag for flag in re.findall(r"--[a-z-]+", hint) if flag in flags), "--kv-cache")
 
     def keys(self) -> Keys:
@@ -126,20 +128,20 @@ class OptionsStep(Step):
 
     def choices(self) -> list[Choice]:
         findings, groups = self._findings(), {title: list[Choice]() for title in _GROUPS}
-        for setting in settings_of(self.draft):
+        for setting in settings_of(self.state):
             title = next(title for title, keys in _GROUPS.items() if re.fullmatch(keys, str(setting.option.name)))
             groups[title].append(self._choice(setting, findings))
         return [row for title, rows in groups.items() for row in (heading(title), *rows)]
 
     def _findings(self) -> tuple[Sequence[object], Sequence[str]]:
-        """What the planner says of the recipe as it now is."""
-        if not self.draft.opened() and "runtime" not in self.draft.answered:
+        """Return the planner's problems and warnings for the recipe as it now is."""
+        if not self.state.opened() and "runtime" not in self.state.answered:
             return (), ()
         try:
-            model = self.draft.opened() or self.draft.open(self.draft.recipe.model)
+            model = self.state.opened() or self.state.open(self.state.recipe.model)
         except WeightsmithError as error:
             return error.problems, ()
-        plan = resolve(self.draft.recipe, model, only_problems=True)
+        plan = resolve(self.state.recipe, model, only_problems=True)
         return plan.problems, plan.warnings
 
     def _choice(self, setting: Setting, findings: tuple[Sequence[object], Sequence[str]]) -> Choice:
@@ -149,8 +151,9 @@ class OptionsStep(Step):
             *remarks(problems if setting.is_set else (), [text for text in warnings if setting.flag in text]),
             meaning,
             *([defined([_TERMS[setting.key]])] if setting.key in _TERMS else []),
-            *["Changing it reads the model's headers again."] * (setting.option.name in SOURCE_KEYS),
         ]
+        if setting.option.name in SOURCE_KEYS:
+            explanation.append("Changing it reads the model's headers again.")
         value = plain(
             setting.shown if len(setting.shown) < 17 else f"…{setting.shown[-15:]}",
             f"bold {GOOD}" if setting.is_set else FAINT,
@@ -173,5 +176,6 @@ class OptionsStep(Step):
             ]
             self.pick(setting.flag, option.help or "", rows)
         else:
-            text = f"{option.help} {'Separate them with commas. ' * option.multiple}Empty means the default."
+            commas = "Separate them with commas. " if option.multiple else ""
+            text = f"{option.help} {commas}Empty means the default."
             self.ask(setting.flag, text, setting.typed, setting.set, is_path=option.metavar in _PATHS)

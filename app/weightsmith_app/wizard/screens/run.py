@@ -1,4 +1,4 @@
-"""Follows a detached job. It only reads the job's events, so leaving it changes nothing."""
+"""The screen that follows a detached job. It only reads the job's events, so leaving it does not stop the job."""
 
 import time
 from collections import deque
@@ -12,23 +12,22 @@ from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal
+from textual.message import Message
 
-from weightsmith import Event, Notice, Progress, Refused, Report, hardware, load_recipe
-from weightsmith.events import Ended
+from weightsmith import Event, HubAccess, Notice, Progress, Refused, Report, hardware, load_recipe
+from weightsmith.frontend import Ended
 from weightsmith.jobs import EventReader, Job
 from weightsmith.wording import duration
 
-from ..drawing import BAD, FAINT, WARY, Words, joined, lines, plain, short_path
-from ..tracker import Tracker
-from .compare import ComparisonScreen
-from .dialogs import Pick
-from .draft import Draft
-from .format import FormatStep
-from .meters import MemoryHistory, error_chart, stage_rows
+from ...drawing import BAD, FAINT, WARY, Words, joined, lines, plain, short_path
+from ...tracker import Tracker
+from ..messages import Resume, ShowComparison, ShowJobs, ShowReport
+from ..state import WizardState
+from ..widgets.choices import Choice
+from ..widgets.dialogs import Pick
+from ..widgets.meters import MemoryHistory, error_chart, stage_rows
+from ..widgets.panels import Keys, TextPanel
 from .page import Page
-from .report import ReportScreen
-from .start import draft_of
-from .widgets import Choice, Keys, TextPanel
 
 _SECONDS_BETWEEN_LOOKS, _SECONDS_BETWEEN_READINGS = 0.25, 1
 _LOG_LINES = 2000
@@ -45,9 +44,10 @@ class RunScreen(Page):
         Binding("enter", "review"),
     ]
 
-    def __init__(self, job: Job, draft: Draft | None) -> None:
+    def __init__(self, job: Job, state: WizardState | None, access: HubAccess) -> None:
         super().__init__()
-        self._job, self._draft, self._events = job, draft, EventReader(job)
+        self._access = access
+        self._job, self._state, self._events = job, state, EventReader(job)
         self._tracker, self._memory = Tracker(), MemoryHistory()
         self._log: deque[Text] = deque(maxlen=_LOG_LINES)
         self._logged: tuple[str, str] | None = None
@@ -58,18 +58,18 @@ class RunScreen(Page):
         with suppress(Refused):
             if not job.formats:
                 recipe = load_recipe(job.recipe_path)
-                self._expected[1:1] = ["search"] * (recipe.format == "auto" and not recipe.layer_formats)
-                self._expected += ["verify"] * recipe.verify
+                if recipe.format == "auto" and not recipe.layer_formats:
+                    self._expected.insert(1, "search")
+                if recipe.verify:
+                    self._expected.append("verify")
 
     def trail(self) -> Text:
         return plain("Comparing", "bold") if self._job.formats else super().trail()
 
     def context(self) -> str:
         facts = self._job.facts
-        return (
-            f"{PurePath(facts['model']).name}  ·  {facts['format']}"
-            + f"  ·  to {short_path(facts['output'])}" * bool(facts["output"])
-        )
+        text = f"{PurePath(facts['model']).name}  ·  {facts['format']}"
+        return f"{text}  ·  to {short_path(facts['output'])}" if facts["output"] else text
 
     def main(self) -> ComposeResult:
         yield TextPanel("Starting", id="stages", classes="unwrapped")
@@ -110,13 +110,13 @@ class RunScreen(Page):
         if self._ended and self._ended.state == "done" and self.is_active:
             self._stop_polling()
             if self._ended.report:
-                self.wizard.show(ReportScreen(Report.model_validate(self._ended.report)))
+                self.go(ShowReport(Report.model_validate(self._ended.report)))
             else:
-                self._with_draft(lambda draft: self.wizard.show(ComparisonScreen(self._job, draft)))
+                self._go_with_state(partial(ShowComparison, self._job))
 
-    def _with_draft(self, use: Callable[[Draft], None]) -> None:
+    def _go_with_state(self, message: Callable[[WizardState], Message]) -> None:
         try:
-            use(self._draft or draft_of(self._job, self.wizard.draft))
+            self.go(message(self._state or WizardState.of_job(self._job, self._access)))
         except Refused as error:
             self.refuse(error)
 
@@ -177,7 +177,7 @@ class RunScreen(Page):
             timer.stop()
 
     def _measure(self) -> None:
-        """In the background, since a busy driver can take a while to answer."""
+        """Read the memory in use. This runs in the background, since a busy driver can be slow to answer."""
         if self._ended or not self.query("#memory"):
             return
         if not self._job.is_here:
@@ -204,11 +204,11 @@ class RunScreen(Page):
         self.app.exit()
 
     def action_back(self) -> None:
-        self.wizard.show_jobs()
+        self.go(ShowJobs())
 
     def action_review(self) -> None:
         if self._ended:
-            self._with_draft(partial(self.wizard.review, at=FormatStep if self._job.formats else None))
+            self._go_with_state(lambda state: Resume(state, "format" if self._job.formats else "review"))
 
     def action_cancel(self) -> None:
         if not self._ended:

@@ -1,30 +1,29 @@
-"""What every screen shares: two rows of heading, a pane for large terminals, help, and the row of keys."""
+"""The base class of every screen."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, cast
+from typing import Any, ClassVar
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical
+from textual.message import Message
 from textual.screen import Screen
 from textual.widgets import Static
 
 from weightsmith import WeightsmithError
 
-from ..drawing import ACCENT, BAD, FAINT, WARY, Words, joined, lines, plain
-from .background import Background, Done
-from .glossary import glossary
-from .widgets import Keys, key_row
-
-if TYPE_CHECKING:
-    from .app import Wizard
+from ...drawing import ACCENT, BAD, FAINT, WARY, Words, joined, lines, plain
+from ..background import Background, Done
+from ..glossary import glossary
+from ..widgets.panels import Keys, key_row
 
 WIDE = 118  # columns from which the pane at the side is shown
 
 
 def remarks(problems: Iterable[object] = (), warnings: Iterable[str] = ()) -> list[Text]:
+    """Format problems and warnings as labelled lines."""
     return [
         *(joined(("Cannot: ", f"bold {BAD}"), str(problem)) for problem in problems),
         *(joined(("Note: ", f"bold {WARY}"), warning) for warning in warnings),
@@ -32,11 +31,13 @@ def remarks(problems: Iterable[object] = (), warnings: Iterable[str] = ()) -> li
 
 
 class Page(Screen[None]):
+    """A screen with two rows of heading, a side pane on wide terminals, a row of keys, and help."""
+
     HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (WIDE, "-wide")]  # noqa: RUF012
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("f1,question_mark", "help"),
         Binding("escape", "back"),
-        # For a terminal that is narrower than the screen.
+        # These scroll sideways in a terminal that is narrower than the screen.
         Binding("left", "page_left"),
         Binding("right", "page_right"),
     ]
@@ -46,13 +47,10 @@ class Page(Screen[None]):
     def __init__(self) -> None:
         super().__init__()
         self.background = Background(self)
+        self.is_leaving = False
         # The help repeats these in full, so that a small terminal misses nothing.
         self.explanation: Sequence[Words] = ()
         self.detail: RenderableType = ""
-
-    @property
-    def wizard(self) -> "Wizard":
-        return cast("Wizard", self.app)
 
     def compose(self) -> ComposeResult:
         with Vertical(id="frame"):
@@ -78,7 +76,7 @@ class Page(Screen[None]):
         yield from ()
 
     def keys(self) -> Keys:
-        """The keys that work now, always in this order."""
+        """List the keys that work now, in the order in which they are shown."""
         return []
 
     def _key_row(self) -> Text:
@@ -88,18 +86,25 @@ class Page(Screen[None]):
         self.query_one("#context", Static).update(plain(self.context(), FAINT))
         self.query_one("#keys", Static).update(self._key_row())
 
+    def go(self, message: Message) -> None:
+        """Ask the app for another screen. Only the first request counts, so a key pressed twice skips no step."""
+        if not self.is_leaving:
+            self.is_leaving = True
+            self.app.post_message(message)
+
     def later(self, name: str, call: Callable[[], Any], then: Callable[[Any], Any]) -> None:
+        """Run a slow call in the background, and pass its result to `then`."""
         self.background.run(name, call, then, self.refuse)
 
     def on_done(self, message: Done) -> None:
-        if self.is_attached and self.query("#keys"):  # or else the screen is being taken down
+        if self.is_attached and self.query("#keys"):  # a screen that is closing has lost its widgets
             message.deliver()
 
     def refuse(self, error: WeightsmithError) -> None:
         self.read("That did not work", lines(remarks(error.problems)))
 
     def read(self, title: str, content: RenderableType) -> None:
-        from .dialogs import Reader
+        from ..widgets.dialogs import Reader  # its library would delay the first frame
 
         self.app.push_screen(Reader(title, content))
 

@@ -1,4 +1,4 @@
-"""What came out: how good it is, how large, and how to serve it."""
+"""The screen that shows a finished checkpoint's quality and size, and the command that serves it."""
 
 from pathlib import PurePath
 from typing import ClassVar
@@ -11,11 +11,12 @@ from textual.containers import Horizontal, VerticalScroll
 from weightsmith import Report
 from weightsmith.wording import duration, size
 
-from ..drawing import ACCENT, Words, bar, joined, lines, plain, short_path, table_rows
-from ..summaries import as_table, mix_of, next_step, peak_memory, quality_rows
-from .meters import worst_layers
+from ...drawing import ACCENT, Words, bar, joined, lines, plain, short_path, table_rows
+from ...summaries import as_table, mix_of, next_step, peak_memory, quality_rows
+from ..messages import ShowJobs
+from ..widgets.meters import worst_layers
+from ..widgets.panels import Keys, TextPanel
 from .page import Page, remarks
-from .widgets import Keys, TextPanel
 
 _GOOD_KL, _FAIR_KL = 0.05, 0.5
 
@@ -82,7 +83,7 @@ class ReportScreen(Page):
             self.query_one("#worst").styles.height = self.query_one("#sizes").styles.height
 
     def action_back(self) -> None:
-        self.wizard.show_jobs()
+        self.go(ShowJobs())
 
 
 def _one_line(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Small windows over a screen: one to read, one to pick from, and one to type in."""
+"""The dialogs that open over a screen."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -13,11 +13,12 @@ from textual.widgets import OptionList, Static
 from textual_autocomplete import AutoComplete, DropdownItem, TargetState
 
 from weightsmith import Refused
-from weightsmith.sources.hub.search import path_completions
+from weightsmith.frontend import path_completions
 from weightsmith.wording import printable
 
-from ..drawing import BAD, Words, plain
-from .widgets import Choice, ChoiceList, Field, Panel, TextPanel
+from ...drawing import BAD, Words, plain
+from .choices import Choice, ChoiceList
+from .panels import Field, Panel, TextPanel
 
 
 class Dialog(ModalScreen[None]):
@@ -29,6 +30,8 @@ class Dialog(ModalScreen[None]):
 
 
 class Reader(Dialog):
+    """A dialog that shows text to scroll through."""
+
     BINDINGS: ClassVar[list[BindingType]] = [Binding("enter,f1,question_mark,q", "close")]
 
     def __init__(self, title: str, content: RenderableType) -> None:
@@ -44,6 +47,8 @@ class Reader(Dialog):
 
 
 class Pick(Dialog):
+    """A dialog that asks for one of a few choices."""
+
     def __init__(self, title: str, text: Words, choices: Sequence[Choice]) -> None:
         super().__init__()
         self._title, self._words, self._choices = title, text, choices
@@ -65,7 +70,7 @@ class Pick(Dialog):
 
 
 class PathCompletion(AutoComplete):
-    """The library's own for paths knows neither `~` nor the root folder."""
+    """A dropdown that completes paths. The library's own handles neither `~` nor the root folder."""
 
     def get_candidates(self, target_state: TargetState) -> list[DropdownItem]:
         found = (typed for typed, _ in path_completions(target_state.text))
@@ -76,7 +81,10 @@ class PathCompletion(AutoComplete):
 
 
 class Ask(Dialog):
-    """`accept` gets the text, and keeps the window open by raising `Refused`. `then` runs once it has closed."""
+    """A dialog that asks for a line of text.
+
+    `accept` gets the text, and keeps the dialog open by raising `Refused`. `then` runs once it has closed.
+    """
 
     BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "accept", priority=True)]
 
@@ -97,7 +105,8 @@ class Ask(Dialog):
 
     def compose(self) -> ComposeResult:
         with Panel(self._title) as panel:
-            panel.border_subtitle = f"enter Accept  {'tab Complete  ' * self._is_path}esc Close"
+            complete = "tab Complete  " if self._is_path else ""
+            panel.border_subtitle = f"enter Accept  {complete}esc Close"
             yield Static(plain(self._words))
             yield self._field
             yield Static(id="refusal")

@@ -1,0 +1,1 @@
+"""The widgets, dialogs and text charts that the screens are made of."""
