@@ -133,7 +133,7 @@ class Recipe(_Settings):
     tokenizer: Text | None = None
     variant: Annotated[VariantName | None, _one_of("variant")] = None
     dequantize: bool = False
-    base_model: Text | None = None  # of an EAGLE-3 draft
+    base_model: Text | None = None  # of an EAGLE-3 draft or a LoRA adapter
     base_revision: Text | None = None
     output: Text | None = None
 

@@ -61,9 +61,9 @@ def test_a_large_loss_is_a_warning_in_the_summary_the_report_and_the_card(tmp_pa
     assert (out / "README.md").stat().st_size == report["files"]["README.md"]
 
 
-def test_an_adapter_beside_the_weights_is_refused(own_llama):
+def test_half_an_adapter_beside_the_weights_is_refused(own_llama):
     (own_llama / "adapter_model.safetensors").touch()
-    with pytest.raises(Refused, match="adapter beside the weights"):
+    with pytest.raises(Refused, match="adapter without its adapter_config"):
         plan(own_llama)
 
 

@@ -321,7 +321,7 @@ class Adviser:
             yield f"The context length {self.load.context_length:,} is more than the model's {positions:,} positions."
         if self.recipe.gpu and capability_of(self.recipe.gpu) and self.offer().footprint.capacity is None:
             yield f"The memory of '{self.recipe.gpu}' is unknown. Give it too, as in '{self.recipe.gpu} 24GB'."
-        if self.recipe.base_model:
+        if self.model.base:
             yield "The memory is the draft's alone; its base model takes its own."
         if path := overrides_path():
             yield f"The tables of GPUs, runtimes and formats are overridden by {path}."

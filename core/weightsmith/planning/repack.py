@@ -97,7 +97,7 @@ def plan_repack(
     """
     source = model.source
     is_quantized = source.is_quantized if isinstance(source, StoredSource) else "int8" in source.container
-    if asked.dequantize and not (is_quantized or model.base):
+    if asked.dequantize and not (is_quantized or model.base or source.derivation):
         said += Messages.warning("--dequantize has no effect: the model is not quantized.")
     if not isinstance(source, StoredSource):
         return recipe, said, None

@@ -29,7 +29,8 @@ def is_used(recipe: Recipe) -> bool:
 
 def companion_sources(recipe: Recipe, model: Model) -> dict[str, Source]:
     """The sources besides the model's own, by the recipe's key for each."""
-    base = {"base_model": model.base.source} if model.base else {}
+    source = model.base.source if model.base else model.source.merged_into
+    base = {"base_model": source} if source else {}
     return base | ({"medusa": model.addon.source} if model.addon and recipe.medusa else {})
 
 
@@ -45,8 +46,9 @@ def pins(recipe: Recipe, model: Model) -> dict[str, Any]:
 def option_uses(recipe: Recipe, model: Model) -> list[tuple[list[str], bool, str]]:
     """Groups of the recipe's keys, each with whether it has an effect, and the words for where it has none."""
     architecture, has_heads = model.architecture, model.addon is not None
+    has_base = not architecture.stands_alone or model.source.merged_into is not None
     return [
-        (["base_model", "base_revision"], not architecture.stands_alone, "on a model that is no EAGLE-3 draft"),
+        (["base_model", "base_revision"], has_base, "on a model that is no EAGLE-3 draft or LoRA adapter"),
         (["medusa", "medusa_revision", "medusa_heads"], has_heads, "here" if recipe.medusa else "without --medusa"),
         (["quantize_medusa", "draft_length"], bool(architecture.extra_heads), "without Medusa heads"),
     ]

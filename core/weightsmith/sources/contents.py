@@ -15,6 +15,7 @@ from ..models.other_kinds import DECODERS_ONLY, refuse_other_kinds
 from .repository import Repository, TensorHeader, matching, read_document, why_absent
 from .source import Source
 from .weight_files import read_weight_headers, weight_candidates
+from .wrappers import unwrapped_config
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
 _TOKENIZER_SETTINGS = (
@@ -23,7 +24,6 @@ _TOKENIZER_SETTINGS = (
 )
 STANDARD_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", *_TOKENIZER_SETTINGS)
 _ORIGINS = {"weightsmith.yaml": r"^model: (?!local:)(.+)$", "README.md": r"^base_model:[\s-]*[\"']?([\w.-]+/[\w.-]+)"}
-_ADAPTER = ("adapter_config.json", "adapter_model.*")
 _ADAPTER_TENSOR = re.compile(r"\.(lora_(embedding_)?[AB]|base_layer)\b")
 _FOREIGN_WEIGHTS = {
     "GGUF files, which are llama.cpp's": ("*.gguf", "*.gguf.part*", "*ggml*.bin"),
@@ -43,17 +43,20 @@ def tokenizer_files(repository: Repository) -> list[str]:
 
 
 def refuse_other_formats(repository: Repository, file: str | None = None) -> None:
-    """Adapters, and the files of other runtimes. `file` is the one that the user named, if it was not the folder."""
+    """Refuses the files of other runtimes. `file` is the one that the user named, if it was not the folder."""
     if file is None and "config.json" in repository.files and weight_candidates(repository):
         return
 
     def holds(patterns: tuple[str, ...]) -> bool:
         return any(file in (None, found) for found in matching(repository, patterns))
 
-    if holds(_ADAPTER):
-        raise _adapter_refusal(repository)
     if kind := next((kind for kind, patterns in _FOREIGN_WEIGHTS.items() if holds(patterns)), None):
         raise Refused(f"{repository.name} holds {kind}.", use_the_original(repository))
+
+
+def stated_config(repository: Repository) -> dict[str, Any]:
+    """The config.json, unchecked."""
+    return unwrapped_config(read_document(repository, "config.json", limits.CONFIG_BYTES))
 
 
 def read_config(repository: Repository) -> dict[str, Any]:
@@ -63,7 +66,7 @@ def read_config(repository: Repository) -> dict[str, Any]:
     refuse_other_formats(repository)
     if "config.json" not in repository.files:
         raise Refused.because([why_absent(repository, "config.json") or _no_config(repository)])
-    config = read_document(repository, "config.json", limits.CONFIG_BYTES)
+    config = stated_config(repository)
     if "rank0.safetensors" in repository.files:
         raise Refused(f"{name} holds TensorRT-LLM rank files.", use_the_original(repository))
     text = Config(config).section("text_config")
@@ -82,10 +85,8 @@ def read_source(repository: Repository, config: dict[str, Any]) -> Source:
     """A model in the Hugging Face layout."""
     headers, warnings = read_weight_headers(repository)
     if any(map(_ADAPTER_TENSOR.search, headers)):
-        raise _adapter_refusal(repository)
-    if matching(repository, _ADAPTER[1:]):
-        cause = f"{repository.name} holds an adapter beside the weights, and converting those alone would lose it."
-        raise Refused(cause, "Merge it first (PEFT's merge_and_unload), or move the adapter's files away.")
+        cause = f"{repository.name} holds a model that was saved with its adapter's layers still in it."
+        raise Refused(cause, "Save the adapter alone (PEFT's save_pretrained), or the result of merge_and_unload.")
     return Source(repository, config, headers, warnings=warnings)
 
 
@@ -108,15 +109,13 @@ def _no_config(repository: Repository) -> Problem:
     return Problem(cause, "Give a model in the Hugging Face layout.")
 
 
-def _adapter_refusal(repository: Repository) -> Refused:
-    settings = [read_document(repository, file) for file in matching(repository, _ADAPTER[:1])]
-    base = settings[0].get("base_model_name_or_path") if settings else None
-    fix = f"Merge it into {base or 'its base model'} (PEFT's merge_and_unload), and convert the result."
-    return Refused(f"{repository.name} is an adapter, such as LoRA, and not a whole model.", fix)
-
-
 def use_the_original(repository: Repository) -> str:
-    """Our own outputs name their source, and model cards often do."""
+    origin = named_origin(repository)
+    return f"Give the original, unquantized model instead{f': {origin}' if origin else ''}."
+
+
+def named_origin(repository: Repository) -> str | None:
+    """The model that this one says it was made from. Our own outputs name their source, and model cards often do."""
     for file, pattern in _ORIGINS.items():
         if repository.files.get(file, limits.RECIPE_BYTES) < limits.RECIPE_BYTES:
             try:
@@ -124,5 +123,5 @@ def use_the_original(repository: Repository) -> str:
             except Refused:  # it was only wanted for a hint
                 continue
             if found:
-                return f"Give the original, unquantized model instead: {found[1]}."
-    return "Give the original, unquantized model instead."
+                return found[1]
+    return None

@@ -65,6 +65,7 @@ class Model:
     def sources(self) -> list[Source]:
         """Everything that has weights to read."""
         added = [self.addon.source] if self.addon and self.addon.source is not self.source else []
+        added += [self.source.merged_into] if self.source.merged_into else []
         return [self.source, *added, *(self.base.sources if self.base else ())]
 
     def stored_as(self, usual_name: str) -> tuple[Source, str]:

@@ -18,6 +18,7 @@ from .containers import open_container, tokenizer_in
 from .contents import commonest_type, read_config, read_source, refuse_other_formats
 from .hub.access import DEFAULT_ACCESS, HubAccess
 from .locating import open_repository
+from .lora import open_adapter
 from .model import Model, describe
 from .quantized import open_quantized, stored_variant
 from .repository import Repository, TensorHeader
@@ -29,9 +30,10 @@ def open_model(recipe: Recipe, access: HubAccess = DEFAULT_ACCESS) -> Model:
         require_found(getattr(recipe, key) or "", key.replace("_", " "), "--" + key.replace("_", "-"))
     require_found(recipe.calibration.data, "calibration data", "--calib")
     repository, file = open_repository(recipe.model, recipe.revision, access)
-    if file:
+    adapted = open_adapter(repository, file, recipe, access)
+    if file and not adapted:
         refuse_other_formats(repository, file)
-    source = open_container(repository, file) or _in_hugging_face_layout(repository, recipe)
+    source = adapted or open_container(repository, file) or _in_hugging_face_layout(repository, recipe)
     if not (model := speculative.open_draft(source, recipe, partial(open_model, access=access))):
         model = speculative.with_extra_heads(_recognised(source, recipe), recipe, access)
     if not recipe.tokenizer:

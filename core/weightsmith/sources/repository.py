@@ -1,4 +1,4 @@
-"""A set of named files, and the plainest one: a folder."""
+"""A repository is a set of named files. This file has its interface, and the simplest kind: a local folder."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -19,6 +19,7 @@ class TensorHeader:
     dtype: str
     shape: tuple[int, ...]
     place: object = None  # equal for two names of one tensor, which a pickle can hold
+    stored_name: str | None = None  # where the file has it under a wrapper's name
 
 
 class Repository(Protocol):
@@ -43,20 +44,20 @@ class Repository(Protocol):
 
 
 def matching(repository: Repository, patterns: Iterable[str]) -> list[str]:
-    """In any letter case, and without the hidden files that editors and macOS leave behind."""
+    """Lists the files that match a pattern in any letter case, without the hidden ones of editors and macOS."""
     wanted, shown = [pattern.lower() for pattern in patterns], (f for f in repository.files if not f.startswith("."))
     return [file for file in shown if any(fnmatchcase(file.lower(), pattern) for pattern in wanted)]
 
 
 def read_document(repository: Repository, file: str, limit: int = limits.JSON_BYTES) -> dict[str, Any]:
-    """A JSON file, which is not even downloaded if it is too large."""
+    """Reads a JSON file. One that is larger than `limit` is refused before it is downloaded."""
     if repository.files[file] > limit:
         raise too_large(f"{file} of {repository.name}", limit)
     return read_json_object(repository.fetch(file), limit)
 
 
 def why_absent(repository: Repository, file: str) -> Problem | None:
-    """Where a listing shows the file, and yet it is not there."""
+    """Explains why a file that a listing shows cannot be opened, as with a broken link."""
     if isinstance(repository, Folder) and len(file) < 100 and (path := repository.path / file).is_symlink():
         fix = "Copy a folder of the Hub's cache with 'cp -rL', or download the model again."
         return Problem(f"{path} is a link to {path.readlink()}, which is not there.", fix)

@@ -57,12 +57,20 @@ def _open(path: Path) -> PickleFile | _SafetensorsFile:
     return PickleFile(path) if path.suffix in ENDINGS else _SafetensorsFile(path)
 
 
+def _read(file: PickleFile | _SafetensorsFile, name: str, part: range | None) -> Tensor:
+    if part is None:
+        return file.get_tensor(name)
+    if isinstance(file, PickleFile):
+        return file.get_tensor(name)[part.start : part.stop].clone()
+    return file.get_slice(name, part)
+
+
 class TensorFiles:
     def __init__(self, paths: Mapping[str, Path]) -> None:
         self._files = {name: _open(path) for name, path in paths.items()}
 
-    def read(self, file: str, name: str) -> Tensor:
-        return self._files[file].get_tensor(name)
+    def read(self, file: str, name: str, part: range | None = None) -> Tensor:
+        return _read(self._files[file], name, part)
 
 
 @dataclass(frozen=True)
@@ -139,15 +147,21 @@ class SourceWeights:
     def _slicer(self, usual_name: str) -> Callable[[range], Tensor] | None:
         """A function that reads a stretch of a tensor's first axis, if the tensor's file allows that."""
         source, name = self._model.stored_as(usual_name)
-        if source.open is None and isinstance(file := self._file(source, name), _SafetensorsFile):
-            return partial(file.get_slice, name)
-        return None
+        return partial(self._part, source, name) if source.reads_parts(name) else None
 
     def tensor(self, usual_name: str) -> Tensor:
-        source, name = self._model.stored_as(usual_name)
         with self._reading:
-            if source.open is None:
-                return self._file(source, name).get_tensor(name)
+            return self._part(*self._model.stored_as(usual_name), None)
+
+    def _part(self, source: Source, name: str, part: range | None) -> Tensor:
+        """A stretch of a tensor's first axis, or with None all of it. It waits only for the files that it needs."""
+        if part is not None and not source.reads_parts(name):
+            return self._part(source, name, None)[part.start : part.stop].clone()
+        if source.derivation:
+            return source.derivation.read(name, part, self._part)
+        if source.open is None:
+            return _read(self._file(source, name), source.headers[name].stored_name or name, part)
+        with self._reading:
             if id(source) not in self._containers:
                 for file in source.stored_files:
                     self.downloads.path(file)

@@ -10,6 +10,7 @@ from ..errors import Refused
 from ..files import FINISH_COPYING
 from ..wording import listed
 from .repository import Repository, TensorHeader, matching, read_document, why_absent
+from .wrappers import unwrapped_headers
 
 _SAFETENSORS, _PICKLE = "model.safetensors", "pytorch_model.bin"
 _OTHERS = {_SAFETENSORS: ("*.safetensors",), _PICKLE: ("pytorch_model*.bin", "*.pt", "*.pth", "*.ckpt")}
@@ -40,7 +41,7 @@ def read_weight_headers(repository: Repository) -> tuple[dict[str, TensorHeader]
                 cause = f"{repository.name} has {twice} in both {headers[twice].file} and {file}."
                 raise Refused(cause, "Keep the files of one checkpoint only, or get the model again.")
             headers |= shard
-    return headers, tuple(_warnings(files, headers))
+    return unwrapped_headers(headers, repository.name), tuple(_warnings(files, headers))
 
 
 def _warnings(files: WeightFiles, headers: Mapping[str, TensorHeader]) -> Iterator[str]:

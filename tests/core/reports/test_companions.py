@@ -15,7 +15,6 @@ from support.tensors import edited
 from weightsmith import HubAccess, Refused, load_recipe
 
 BASE = '{"base_model_name_or_path": "owner/base"}'
-MERGE = "is an adapter.*Merge it into owner/base"
 GGUF = "GGUF.*Give the original"
 
 
@@ -36,11 +35,9 @@ def test_a_tokenizer_needs_no_padding_token_and_is_shipped_as_it_is(special, own
 @pytest.mark.parametrize(
     ("files", "named", "message"),
     [
-        (["adapter_config.json", "adapter_model.safetensors"], "", MERGE),
-        (["Adapter_Config.JSON", "ADAPTER_MODEL.bin"], "", MERGE),
-        (["adapter_config.json", "adapter_model.safetensors", "config.json"], "", MERGE),
-        (["adapter_config.json", "adapter_model.safetensors"], "adapter_model.safetensors", MERGE),
-        (["adapter_model.bin"], "", "Merge it into its base model"),
+        (["Adapter_Config.JSON"], "", "an adapter without its adapter_model"),
+        (["adapter_config.json", "config.json"], "adapter_config.json", "an adapter without its adapter_model"),
+        (["ADAPTER_MODEL.bin"], "", "an adapter without its adapter_config"),
         (["x.Q4_K_M.GGUF"], "", GGUF),
         (["x.gguf", "config.json"], "", GGUF),
         (["x.gguf", "config.json", "model.safetensors"], "x.gguf", GGUF),
@@ -60,7 +57,7 @@ def test_an_adapter_is_never_left_out_in_silence(own_llama):
     (own_llama / "adapter_config.json").write_text(BASE)
     with edited(own_llama) as tensors:
         tensors["model.layers.0.self_attn.q_proj.lora_A.default.weight"] = torch.ones(8, 256)
-    with pytest.raises(Refused, match=MERGE):
+    with pytest.raises(Refused, match="adapter's layers still in it"):
         plan(own_llama)
 
 

@@ -26,6 +26,7 @@ def model_card(recipe: Recipe, model: Model, runtime: RuntimeName | None, share:
     origin = [f"base_model: {json.dumps(recipe.model)}", *relation] if is_on_hub else []
     facts = {
         "Source": f"{name} at {_code(recipe.revision or '')}" if is_on_hub else "a local model",
+        "Merged into": _merged_into(model),
         "Family": _code(model.family.title),
         "Format": recipe.format + (f", in groups of {recipe.group_size}" if recipe.group_size else ""),
         "Quantized": f"{share:6.1%} of the weights",
@@ -49,6 +50,14 @@ def model_card(recipe: Recipe, model: Model, runtime: RuntimeName | None, share:
         f"`{REPORT_FILE}` has the details. The source's licence and terms of use apply.",
     )
     return "".join(f"{line}\n" for line in lines).encode()
+
+
+def _merged_into(model: Model) -> str | None:
+    """The base model of an adapter."""
+    if (base := model.source.merged_into) is None:
+        return None
+    name, commit = base.repository.name, base.repository.commit
+    return f"{_code(name)} at {_code(commit)}" if commit else "a local model"
 
 
 def with_quality(card: bytes, quality: Quality | None) -> bytes:

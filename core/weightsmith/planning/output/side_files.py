@@ -59,6 +59,13 @@ class SideFile(NamedTuple):
 def side_files(model: Model, recipe: Recipe, layout: Layout) -> dict[str, SideFile]:
     """The files by their paths in the output. A model's own code is copied for the runtimes that ask for it."""
     repository, tokenizer = model.repository, model.tokenizer_repository
+    adapter: dict[str, SideFile] = {}
+    if base := model.source.merged_into:  # the base model's files, except where the adapter has its own
+        wanted = (_GENERATION, *(_PROCESSORS if layout.is_whole_model else ()))
+        licences = _from(repository, _licences(repository))
+        adapter = _from(repository, matching(repository, wanted))
+        adapter |= {f"ADAPTER_{name}" if name in base.repository.files else name: f for name, f in licences.items()}
+        repository = base.repository
     own = [*matching(repository, [_GENERATION]), *_licences(repository)]
     files = _from(repository, own) | _from(tokenizer, model.tokenizer_files)
     files |= _from(tokenizer, _model_code(tokenizer, _settings(tokenizer, ["tokenizer_config.json"])))
@@ -72,7 +79,7 @@ def side_files(model: Model, recipe: Recipe, layout: Layout) -> dict[str, SideFi
         )
         for folder in _pooling_folders(repository):
             files |= _inside(repository, folder, _MODULE_FILES)
-    files = {layout.folder + name: file for name, file in files.items()}
+    files = {layout.folder + name: file for name, file in (files | adapter).items()}
     if (outer := model.outer) and layout.is_whole_model:
         files |= _from(outer, [*matching(outer, ("config.json", _GENERATION)), *_licences(outer)])
         files |= _from(outer, _model_code(outer, _settings(outer, ["config.json"])))

@@ -22,6 +22,8 @@ def serving_command(runtime: RuntimeName | None, recipe: Recipe, model: Model, f
     facts = RUNTIMES[runtime]
     if facts.is_transformers:
         return f'python -c "{_LOAD_IN_TRANSFORMERS}" {shlex.quote(folder)}'
+    if model.architecture.stands_alone:  # an adapter's base model is in the checkpoint
+        recipe = recipe.model_copy(update={"base_model": None})
     base = "PATH_OF_BASE_MODEL" if checksum_in(recipe.base_model) else recipe.base_model
     # A draft is served beside its base model. What a runtime builds from the folder goes next to the folder.
     places = {"folder": folder, "model": base or folder, "stem": "../model" if folder == "." else folder}

@@ -2,25 +2,27 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import PurePath
 from typing import Any
 
-from ... import limits
 from ...errors import Refused
 from ...models.config_checks import refuse_oversized
 from ...models.declared import detect
 from ...models.family import Config
 from ...models.other_kinds import refuse_other_kinds
 from ...recipe import VariantName
-from ..contents import read_config, read_source, use_the_original
+from ..contents import named_origin, read_config, read_source, stated_config, use_the_original
 from ..model import Model
-from ..repository import Repository, read_document
+from ..repository import Repository
 from ..source import ReadTensor, Source
+from .dequantized import Dequantized
 from .earlier import Earlier
 from .marks import Marks, Unreadable, without_marks
 from .named_tensors import NamedTensors, holds_codes
 from .trtllm_ranks import FIRST_FILE, RankFiles, recipe_of
 
 Checkpoint = NamedTensors | RankFiles
+_PUBLISHED_IN = ("fp8", "mxfp8", "mxfp4")
 _LOSS_REMAINS = (
     "The source is turned back into floats, but what its quantization lost stays lost, and a new format adds its own "
     "loss. The quality is measured against the dequantized model, not the original."
@@ -51,6 +53,9 @@ def open_quantized(repository: Repository, *, dequantize: bool, outer: Repositor
     if not (isinstance(source, StoredSource) and source.is_quantized):
         return source
     if dequantize:
+        if isinstance(checkpoint := source.checkpoint, NamedTensors):
+            stored = Source(repository, source.config, dict(checkpoint.stored))
+            source = replace(source, open=None, derivation=Dequantized(checkpoint, stored))
         return replace(source, warnings=(*source.warnings, _LOSS_REMAINS))
     if source.earlier:
         return source
@@ -66,14 +71,31 @@ def ways_to_requantize(source: StoredSource) -> str:
     if source.earlier:
         first = source.earlier.first_recipe
         original = f"Give the original, unquantized model instead{'' if first.dequantize else f': {first.model}'}."
-    else:
+    elif _has_an_original(source):
         original = use_the_original(source.repository)
+    else:
+        return "Add --dequantize, which turns it back into floats, as they were published."
     return f"{original} Or add --dequantize, which turns it back into floats but keeps its loss."
+
+
+def _has_an_original(source: StoredSource) -> bool:
+    """Whether an unquantized release may be expected. DeepSeek, gpt-oss and Kimi are published quantized only.
+
+    Their cards may name the model that they were fine-tuned from, so in the publishers' own formats a named model
+    counts only if this one is called after it, as Qwen3-8B-FP8 is.
+    """
+    if not isinstance(source.checkpoint, NamedTensors):
+        return True
+    method, origin = source.checkpoint.marks.method, named_origin(source.repository)
+    is_kimi = method == "compressed-tensors" and str(source.config.get("model_type")).startswith("kimi")
+    if not (method in _PUBLISHED_IN or is_kimi):
+        return True
+    return origin is not None and PurePath(origin).name.lower() in PurePath(source.repository.name).name.lower()
 
 
 def open_stored(repository: Repository, *, made_from: Model | None = None, outer: Repository | None = None) -> Source:
     """Raises `Unreadable`. Rank files that are not ours can be read only with the model that they were made from."""
-    config, earlier = read_document(repository, "config.json", limits.CONFIG_BYTES), Earlier.of(outer or repository)
+    config, earlier = stated_config(repository), Earlier.of(outer or repository)
     if FIRST_FILE in repository.files:
         ranks = _rank_files(repository, config, earlier, made_from)
         has_codes = earlier is None or earlier.has_codes

@@ -17,7 +17,8 @@ from ..repository import Repository, read_document
 
 _SEPARATE_FILE = "hf_quant_config.json"
 _KEYS = ("quantization_config", "compression_config")
-_FP8_METHODS = ("fp8", "fbgemm_fp8")
+MX_GROUP = 32
+_FP8_METHODS = ("fp8", "fbgemm_fp8", "mxfp8")
 _BY_LABEL = {label: FORMATS[name].with_group(None) for name, (label, _) in STORAGE.items()}
 _MODELOPT_SCHEMES = _BY_LABEL | {
     "NVFP4_AWQ": _BY_LABEL["NVFP4"],
@@ -57,7 +58,7 @@ class Marks:
         return cls("modelopt" if method.startswith("modelopt") else method, Config(settings))
 
     def require_readable(self) -> None:
-        if self.method not in ("", "modelopt", "compressed-tensors", *_FP8_METHODS):
+        if self.method not in ("", "modelopt", "compressed-tensors", "mxfp4", *_FP8_METHODS):
             raise Unreadable(f"weights packed by {self.method}")
         if Config(self.settings.section("sparsity_config")).text("format", "dense") != "dense":
             raise Unreadable("sparse weights")
@@ -66,12 +67,21 @@ class Marks:
         if any(step.get("location") in _AT_RUN_TIME for step in steps):
             raise Unreadable("rotations that are applied as it runs (transform_config)")
 
+    @property
+    def is_fp8(self) -> bool:
+        return self.method in _FP8_METHODS
+
+    @property
+    def weight_block(self) -> tuple[int, int] | None:
+        """The rows and columns under one scale, in block FP8."""
+        return _block(self.settings.items("weight_block_size"))
+
     def declared(self, path: str, *, has_input_scale: bool) -> Declared:
         if self.method == "modelopt":
             return self._by_modelopt(path)
         if self.method == "compressed-tensors":
             return self._by_compressed_tensors(path)
-        block, inputs = _block(self.settings.items("weight_block_size")) or PER_ROW, None
+        block, inputs = self.weight_block or PER_ROW, None
         if has_input_scale or self.method:
             inputs = QuantSpec("fp8", PER_TENSOR if has_input_scale else (1, block[1]))
         return Declared(QuantScheme(QuantSpec("fp8", block), inputs))

@@ -1,5 +1,8 @@
 """Reads a quantized checkpoint in a Hugging Face layout: a block as its codes and scales, or one tensor as floats."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -13,21 +16,25 @@ from ...formats.spec import BITS
 from ...targets.codec import decode
 from ...targets.layout import BlockLayout, Entry, Piece, StoredTensor
 from ..model import Model
-from ..tensors import TensorFiles
-from .decoding import real_weight
+from .decoding import real_scales, real_stack, real_weight
 from .named_tensors import GROUP_INDEX, NamedTensors, StoredLinear
 
 _NO_BLOCK = Block("layer", "", Layer(()))
 
 
 class NamedReader:
-    def __init__(self, checkpoint: NamedTensors, files: TensorFiles) -> None:
-        self._checkpoint, self._files = checkpoint, files
+    def __init__(self, checkpoint: NamedTensors, read: Callable[[str, range | None], Tensor]) -> None:
+        """`read` gives a stretch of a stored tensor's first axis, or with None all of it."""
+        self._checkpoint, self._read = checkpoint, read
 
-    def floats(self, name: str) -> Tensor:
+    def floats(self, name: str, part: range | None = None) -> Tensor:
+        """A tensor of the float model. Of any but a quantized linear, `part` picks a stretch of the first axis."""
+        if stack := self._checkpoint.stacks.get(name):
+            dtype = TORCH_DTYPES[self._checkpoint.headers[name].dtype]
+            return real_stack(stack, self._read(stack.codes, part), self._read(stack.scales, part), dtype)
         path = name.removesuffix(".weight")
         if (linear := self._checkpoint.linears.get(path)) is None:
-            return self._stored(name)
+            return self._read(name, part)
         weight = real_weight(linear.scheme, self._decoded(path, linear))
         weight = weight.to(TORCH_DTYPES[self._checkpoint.headers[name].dtype])
         return (weight.T if linear.is_conv1d else weight).contiguous()
@@ -52,22 +59,27 @@ class NamedReader:
         return tensors
 
     def _stored(self, name: str) -> Tensor:
-        return self._files.read(self._checkpoint.stored[name].file, name)
+        return self._read(name, None)
 
     def _decoded(self, path: str, linear: StoredLinear) -> ModuleTensors:
         by_block = {
             f"{path}.{field.suffix}": field for field in linear.fields if field.holds in ("scale", "zero_point")
         }
 
+        is_fp4 = linear.scheme.weights.element == "fp4"
+
         def read(stored: StoredTensor) -> Tensor:
             value = self._stored(stored.name)
             if stored.name not in by_block:
-                return value
+                return value.view(torch.uint8) if value.dtype == torch.int8 and is_fp4 else value
+            if by_block[stored.name].holds == "scale":
+                value = real_scales(value)
             if value.dtype == torch.int32:  # zero points are packed like the codes, but along each column
                 value = unpack_words(value.T, BITS[linear.scheme.weights.element], linear.shape[0]).T
             return self._by_group(path, linear, value.float())
 
-        entry = Entry("", path, (Piece(path, *map(range, linear.shape)),), linear.fields)
+        fields = tuple(replace(field, dtype="F32") if field.holds == "scale" else field for field in linear.fields)
+        entry = Entry("", path, (Piece(path, *map(range, linear.shape)),), fields)
         tensors = decode(BlockLayout(_NO_BLOCK, "float32", {path: linear.scheme}, (entry,)), read)[path]
         tensors.setdefault("scale", torch.ones(linear.shape[0], 1))
         return tensors | {"weight": tensors["weight"].to(CODE_TYPE)}

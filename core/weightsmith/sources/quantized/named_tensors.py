@@ -16,7 +16,8 @@ from ...targets.layout import BlockLayout, Field, Layout
 from ..contents import commonest_type
 from ..model import Model, describe
 from ..repository import Repository, TensorHeader
-from .marks import Marks, Unreadable
+from .marks import MX_GROUP, Marks, Unreadable
+from .stacks import StoredStack, find_stacks, is_mxfp4_stack
 
 _OURS = (
     *(field for _, fields in modelopt.STORAGE.values() for field in fields),
@@ -28,12 +29,17 @@ _OURS = (
 _CODES = [field for field in _OURS if field.holds == "weight"]
 _BESIDE_CODES = {field.suffix: field for field in _OURS if field.holds != "weight"} | {
     "weight_scale_inv": Field("weight_scale_inv", "scale"),  # it multiplies, whatever its name says
+    "scale": Field("scale", "scale"),  # as DeepSeek-V4 spells it
     "activation_scale": Field("activation_scale", "input_scale"),
 }
+# An FP8 checkpoint keeps experts in MXFP4 as signed bytes, with nothing in its quantization_config to say so.
+_FP4_IN_FP8 = Field("weight", "weight", "I8", "fp4_pairs")
+_MXFP4 = QuantSpec("fp4", (1, MX_GROUP), scale_type="e8m0")
 ZERO_POINT, GROUP_INDEX = compressed_tensors.ZERO_POINT.suffix, "weight_g_idx"
 _CACHE_SCALES: dict[str, Content] = {"k_scale": "key_scale", "v_scale": "value_scale", "kv_scale": "cache_scale"}
 _OF_ACTIVATIONS = re.compile(
     r"\.((in|out)put_(global_)?scale(_ub)?|activation_scale|(input|output|[qkv])_zero_point|([qkv]|kv|prob)_scale)$"
+    r"|_proj_activation_scale$"
 )
 _PACKED_NAMES = (".weight_packed", ".qweight")
 _CODE_TYPES = ("I8", "U8", "I32", "U32")
@@ -41,7 +47,8 @@ _CODE_TYPES = ("I8", "U8", "I32", "U32")
 
 def holds_codes(name: str, header: TensorHeader) -> bool:
     is_integer_matrix = name.endswith(".weight") and header.dtype in _CODE_TYPES and len(header.shape) > 1
-    return is_integer_matrix or name.endswith(_PACKED_NAMES) or header.dtype.startswith("F8_")
+    is_packed = name.endswith(_PACKED_NAMES) or is_mxfp4_stack(name, header)
+    return is_integer_matrix or is_packed or header.dtype.startswith("F8_")
 
 
 @dataclass(frozen=True)
@@ -72,13 +79,33 @@ class NamedTensors:
         return {path: self._linear(path, field) for path, field in self._codes.items()}
 
     @cached_property
+    def stacks(self) -> dict[str, StoredStack]:
+        """The quantized stacks of experts, by the names of their floats. Raises `Unreadable`."""
+        return dict(find_stacks(self.stored, self.marks))
+
+    def made_from(self, name: str) -> list[str]:
+        """The stored tensors that one of the float model's tensors is computed from."""
+        if stack := self.stacks.get(name):
+            return [stack.codes, stack.scales]
+        if (linear := self.linears.get(path := name.removesuffix(".weight"))) is None:
+            return [name]
+        names = (f"{path}.{suffix}" for suffix in (*(field.suffix for field in linear.fields), GROUP_INDEX))
+        return [name for name in names if name in self.stored]
+
+    @cached_property
+    def _in_stacks(self) -> set[str]:
+        return {name for stack in self.stacks.values() for name in (stack.codes, stack.scales)}
+
+    @cached_property
     def headers(self) -> dict[str, TensorHeader]:
         """Of the float model that it stands for."""
         suffixes = (*_BESIDE_CODES, GROUP_INDEX)
         used = {f"{path}.{end}" for path, codes in self._codes.items() for end in (codes.suffix, *suffixes)}
+        used |= self._in_stacks
         plain = {name: h for name, h in self.stored.items() if name not in used and name not in self.dropped}
         dtype = commonest_type(plain) or "F32"
-        return plain | {
+        stacks = {name: TensorHeader(self.stored[s.codes].file, dtype, s.shape) for name, s in self.stacks.items()}
+        linears = {
             f"{path}.weight": TensorHeader(
                 self.stored[f"{path}.{linear.fields[0].suffix}"].file,
                 dtype,
@@ -86,6 +113,7 @@ class NamedTensors:
             )
             for path, linear in self.linears.items()
         }
+        return plain | stacks | linears
 
     @cached_property
     def dropped(self) -> dict[str, str]:
@@ -131,7 +159,10 @@ class NamedTensors:
     def _find_codes(self) -> Iterator[tuple[str, Field]]:
         for name, header in self.stored.items():
             path, _, suffix = name.rpartition(".")
-            if not holds_codes(name, header) or suffix in _BESIDE_CODES:
+            if not holds_codes(name, header) or suffix in _BESIDE_CODES or name in self._in_stacks:
+                continue
+            if self.marks.is_fp8 and (suffix, header.dtype, len(header.shape)) == ("weight", "I8", 2):
+                yield path, _FP4_IN_FP8
                 continue
             fields = [f for f in _CODES if (f.suffix, f.dtype) == (suffix, header.dtype) and len(header.shape) == 2]
             if not fields or (header.dtype != "F8_E4M3" and not self.marks.method):
@@ -177,6 +208,8 @@ class NamedTensors:
         fields = self._beside_codes(path)
         declared = self.marks.declared(path, has_input_scale="input_scale" in fields)
         scheme, is_conv1d = declared.scheme, path.endswith(tuple(self._conv1d_shapes))
+        if codes is _FP4_IN_FP8:
+            scheme = replace(scheme, weights=_MXFP4)
         needed = {"scale": self.marks.method, "global_scale": scheme.has_global_scale}
         if lacks := next((what for what, is_needed in needed.items() if is_needed and what not in fields), None):
             raise Unreadable(f"no {lacks.replace('_', ' ')} for {path}")
