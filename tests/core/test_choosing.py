@@ -48,10 +48,13 @@ def test_each_row_is_what_that_conversion_reports_and_the_weights_are_read_once(
     ("formats", "passes"), [(["fp8", "nvfp4", "int8_sq"], 1), (["fp8", "int4_awq", "nvfp4"], 2), (["int8_wo"], 0)]
 )
 def test_formats_that_are_padded_alike_share_a_calibration_pass(formats, passes, odd, monkeypatch):
-    measure, layers = Calibrator.measure, []
-    monkeypatch.setattr(
-        Calibrator, "measure", lambda *given, **named: layers.append(given[2].layer) or measure(*given, **named)
-    )
+    observe, layers = Calibrator.observe, []
+
+    def counted(self, layer, *given, **named):
+        layers.append(layer.step.block.layer)
+        return observe(self, layer, *given, **named)
+
+    monkeypatch.setattr(Calibrator, "observe", counted)
     weightsmith.compare(recipe_for(odd, calibration=QUICK), formats)
     assert layers.count(0) == passes
 

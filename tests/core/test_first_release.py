@@ -1,5 +1,6 @@
 """What the first release stored still opens. That release's own code, taken from git, writes it for each test."""
 
+import json
 import os
 import subprocess
 import sys
@@ -65,7 +66,9 @@ def test_its_report_and_recipe_open_and_give_the_same_files(stored, records, out
     assert "trtllm-serve" in run("attach", records["whole"].id).stdout
     weightsmith.convert(load_recipe(stored / "whole"), out)
     assert weight_bytes(out) == weight_bytes(stored / "whole")
-    assert (out / "config.json").read_text() == (stored / "whole" / "config.json").read_text()
+    now, then = (json.loads((folder / "config.json").read_text()) for folder in (out, stored / "whole"))
+    assert now.pop("transformers_weights").startswith("none")  # it makes transformers raise, where it gave noise
+    assert now == then
 
 
 def test_its_output_can_be_verified_and_overwritten(stored, deep_llama, tmp_path):

@@ -9,7 +9,8 @@ import pytest
 from support.checkpoints import plan
 from support.models import tiny_tokenizer
 from weightsmith import HubAccess, Refused
-from weightsmith.pipeline.sampling import draw_samples
+from weightsmith.data.samples import Packer
+from weightsmith.pipeline.sampling import calibration_samples
 
 TEMPLATE = """{% if tools %}<tools>{{ tools | tojson }}{% endif %}{% if enable_thinking is false %}<quick>{% endif %}
 {% for m in messages %}<{{ m.role }} {{ m.name }} {{ m.tool_call_id }}>
@@ -57,7 +58,8 @@ def drawn(own_llama, tmp_path):
         planned, events = plan(own_llama, format="fp8", calibration={"data": str(path), "samples": 999} | settings), []
         if planned.problems:
             raise Refused.because(planned.problems)
-        samples, _ = draw_samples(planned, HubAccess(), events.append)
+        work, access = planned.require_work(), HubAccess()
+        samples, _ = calibration_samples(Packer(work.model, access), work.task.data, access, events.append)
         warnings = [event.text for event in events if event.warning and "gives only" not in event.text]
         return [token for window in samples.windows for token in window], planned, warnings
 
@@ -141,7 +143,8 @@ def test_tables_and_datasets_give_the_same_chats_without_the_nulls_of_arrow(form
         (rows.to_parquet if form == "parquet" else rows.save_to_disk)(str(path))
     tokens, planned, _ = drawn(None, path=path)
     assert tokens == templated(*AGENT)
-    assert f"{path} is read from the columns 'messages', 'tools' and 'chat_template_kwargs'." in planned.notes[-1]
+    if form != "saved":  # whose columns only the job finds
+        assert f"{path} is read from the columns 'messages', 'tools' and 'chat_template_kwargs'." in planned.notes[-1]
 
 
 def test_a_template_that_wants_arguments_as_a_string_gets_one(drawn):

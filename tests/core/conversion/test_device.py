@@ -59,12 +59,12 @@ def test_an_integrated_gpu_has_the_available_ram_whatever_cuda_calls_free(llama,
     planned = plan(llama, calibration=QUICK)
     monkeypatch.setattr(hardware, "host_memory", lambda: hardware.Memory("RAM", GIB, 121 * GIB))
     with pretend_gpu(free=1024, is_integrated=True):
-        require_memory(planned, GPU)
+        require_memory(planned.recipe, planned.model, GPU)
     with pretend_gpu(free=1024), pytest.raises(Refused, match="cuda:0 has"):
-        require_memory(planned, GPU)
+        require_memory(planned.recipe, planned.model, GPU)
     monkeypatch.setattr(hardware, "host_memory", lambda: hardware.Memory("RAM", 121 * GIB - 1024, 121 * GIB))
     with pretend_gpu(is_integrated=True), pytest.raises(Refused, match="cuda:0 has"):
-        require_memory(planned, GPU)
+        require_memory(planned.recipe, planned.model, GPU)
 
 
 @pytest.mark.parametrize(("on_gpu", "expected"), [(False, ["tf32"]), (True, ["tf32", "ieee"])])

@@ -8,9 +8,9 @@ import torch
 from support.checkpoints import QUICK, convert, plan, weight_bytes
 from support.models import save_tiny
 from support.remote import Remote, connection_lost
-from weightsmith import Failed, Progress, algorithms
+from weightsmith import Failed, Progress
 from weightsmith.conversion import copying
-from weightsmith.formats import quantize
+from weightsmith.formats import methods, quantize
 from weightsmith.models import linear
 from weightsmith.planning.estimates import workload
 from weightsmith.sources import opening, tensors
@@ -35,7 +35,7 @@ def test_the_size_of_the_pieces_changes_no_byte(settings, llama, monkeypatch):
 
 def test_error_feedback_in_pieces_gives_the_same_codes_but_for_near_ties(llama, monkeypatch):
     convert(llama, "whole", format="int4_awq", calibration=QUICK)
-    monkeypatch.setitem(algorithms.FITTED_AT_ONCE, "cpu", 50_000)
+    monkeypatch.setitem(methods.GPTQ_WEIGHTS_AT_ONCE, "cpu", 50_000)
     convert(llama, "pieces", format="int4_awq", calibration=QUICK)
     one, other = (torch.tensor(list(weight_bytes(name)["model.safetensors"])) for name in ("whole", "pieces"))
     assert (one != other).float().mean() < 0.005

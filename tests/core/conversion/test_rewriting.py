@@ -128,7 +128,7 @@ def test_a_mix_of_formats_keeps_each_linears_own(llama, tmp_path, out):
 @pytest.mark.parametrize(
     ("name", "numbers", "first", "change"),
     [
-        ("mha", {"format": "int4_awq"}, ranks(2), "pre-scales move"),
+        ("mha", {"format": "int4_awq"}, ranks(2), "pre-quant scales move"),
         ("llama", {"format": "int4_wo"}, ranks(2, weight_order="ampere"), None),
         ("llama", {"format": "int8_wo"}, MODELOPT, "scales are rounded to float16"),
     ],

@@ -11,7 +11,7 @@ from support.models import random_tokens, save_tiny, save_tokens, tiny_tokenizer
 from support.pretend_gpu import GPU, PretendGpu, pretend_gpu
 from weightsmith import Refused
 from weightsmith.algorithms import gptq_solver
-from weightsmith.pipeline import sampling
+from weightsmith.data.samples import Samples
 
 RANKS = {"target": "trtllm-ranks"}
 
@@ -55,7 +55,7 @@ def test_no_operation_mixes_devices_and_the_bytes_are_the_cpus(name, settings, t
     )
     convert(case.folder, "cpu", **settings)
 
-    monkeypatch.setattr(sampling, "verification_samples", lambda *_: sampling.Samples(case.tokens.tolist()))
+    monkeypatch.setattr("weightsmith.conversion.convert.verification_samples", lambda *_: Samples(case.tokens.tolist()))
     monkeypatch.setitem(gptq_solver._COLUMNS_AT_A_TIME, "cuda", gptq_solver._COLUMNS_AT_A_TIME["cpu"])
     with pretend_gpu() as device:
         report = convert(case.folder, "gpu", verify=True, **settings)

@@ -4,10 +4,10 @@ import json
 import shlex
 
 import pytest
+from transformers import Gemma2Config, Gemma2ForCausalLM
 
 import weightsmith
-from support import families
-from support.models import tiny_tokenizer
+from support.models import VOCABULARY, tiny_tokenizer
 from weightsmith import Recipe
 from weightsmith.planning.runtimes.limits import limits
 from weightsmith.planning.runtimes.support import RUNTIMES
@@ -146,7 +146,7 @@ def test_the_plan_and_the_card_say_what_loads_the_folder_and_whether_that_was_te
     usual = plan("llama", format="int4_wo")
     assert usual.loads_in.startswith("vLLM (tested with vLLM 0.36), SGLang")
     assert "transformers (tested with transformers" in usual.loads_in
-    assert f"This folder loads in {usual.loads_in}." in usual.card().decode()
+    assert f"This folder loads in {usual.loads_in}." in usual.spec.card().decode()
     for_nvidia = plan("llama", runtime="trtllm").loads_in
     assert for_nvidia.startswith("TensorRT-LLM (not tested)")
     assert for_nvidia.endswith("but not transformers")
@@ -154,7 +154,9 @@ def test_the_plan_and_the_card_say_what_loads_the_folder_and_whether_that_was_te
 
 
 def test_an_output_from_before_a_limit_was_known_can_still_be_verified(tmp_path, monkeypatch):
-    tiny_tokenizer().save_pretrained(source := families.build_case("gemma2", tmp_path / "source").folder)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": VOCABULARY}
+    Gemma2ForCausalLM(Gemma2Config(**sizes, head_dim=16)).save_pretrained(source := tmp_path / "source")
+    tiny_tokenizer().save_pretrained(source)
     (tables := tmp_path / "tables.toml").write_text("[limits]\nsglang-pipeline.lifted = true\n")
     recipe = Recipe.of({"model": str(source), "runtime": "sglang", "format": "fp8_dynamic", "pp": 2, "device": "cpu"})
     with monkeypatch.context() as patch:

@@ -21,12 +21,12 @@ def test_two_devices_reach_the_one_process_result_also_when_resumed(tmp_path):
     settings = {"format": "int8_sq", "target": "compressed-tensors", "kv_cache": "fp8", "calibration": calibration}
     convert(case.folder, "one", **settings)
 
-    def lose_the_follower(event):
+    def lose_the_worker(event):
         if isinstance(event, Progress) and (event.stage, event.done) == ("convert", 2):
-            next(p for p in psutil.Process().children() if "follower" in " ".join(p.cmdline())).kill()
+            next(p for p in psutil.Process().children() if "conversion.worker" in " ".join(p.cmdline())).kill()
 
     with pytest.raises(Failed, match="same command goes on"):
-        convert(case.folder, "two", device="cpu,cpu", on_event=lose_the_follower, **settings)
+        convert(case.folder, "two", device="cpu,cpu", on_event=lose_the_worker, **settings)
     events = []
     convert(case.folder, "two", device="cpu,cpu", on_event=events.append, **settings)
     assert any("Resuming after layer 1" in getattr(event, "text", "") for event in events)

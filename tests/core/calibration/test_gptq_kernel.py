@@ -25,7 +25,7 @@ def codes(format, round_few, device="cpu"):
         scheme, values, values.clone(), ldl_factor, grid.T.contiguous(), groups, scales.get("global_scale")
     )
     gptq_solver._round_stretch(columns, 0, 80, 32, round_few)
-    return columns.wanted
+    return columns.targets
 
 
 def least_agreement(device):
