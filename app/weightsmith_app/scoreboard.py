@@ -25,7 +25,7 @@ def cells_of(rows: Sequence[frontend.Measured]) -> list[list[Words]]:
             *(plain(letter, f"bold {ACCENT}"), row.format, size(row.weight_bytes)),
             *(size(row.memory_per_gpu), verdict(row.fit)),
             plain(f"{row.quality.kl:.4f}", BAD if row.quality.warning else ""),
-            *(f"{row.quality.perplexity:.2f}", f"{row.quality.top1:.1%}"),
+            *(f"{row.quality.perplexity:.2f}" if row.quality.perplexity else "-", f"{row.quality.top1:.1%}"),
         ]
         for letter, row in zip(ascii_uppercase, rows, strict=False)
     ]
@@ -34,6 +34,8 @@ def cells_of(rows: Sequence[frontend.Measured]) -> list[list[Words]]:
 def scored_on(rows: Sequence[frontend.Measured]) -> str:
     quality = rows[0].quality
     text = f"{quality.tokens:,} tokens of {quality.text}"
+    if quality.source_perplexity is None:
+        return f"This model predicts no tokens, so on {text} KL and top-1 compare what it would rank first."
     return f"On {text}, the source's perplexity is {quality.source_perplexity:.2f}."
 
 

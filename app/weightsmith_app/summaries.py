@@ -118,7 +118,7 @@ def machine_rows(readiness: frontend.Readiness) -> Rows:
 def quality_rows(quality: weightsmith.Quality) -> Rows:
     rows = [
         ("KL", f"{quality.kl:.4f} per token (0 is identical), on {quality.tokens:,} tokens of {quality.text}"),
-        ("Perplexity", f"{quality.source_perplexity:.2f} -> {quality.perplexity:.2f}"),
+        quality.headline,
         ("Top-1", f"{quality.top1:.1%} of next-token guesses agree with the source"),
     ]
     if quality.kl_without_cache is not None:

@@ -147,6 +147,7 @@ class InputGroup:
     fused: tuple[tuple[Key, ...], ...]  # in the sets that a runtime multiplies as one matrix
     # The module whose last span of output channels can be rescaled to rescale that input, if there is one.
     prev_op: Key | None
+    head_size: int | None = None  # where that module gives the values, and its heads are not the architecture's size
     beside: Key | None = None  # a second norm, whose output follows the producer's in that input
 
     @cached_property
@@ -229,6 +230,18 @@ class Block:
         return self.with_modules(tuple(module.resized(kind, size) for module in self.modules))
 
 
+class Slot(NamedTuple):
+    """One tensor that passes from a layer to later ones, besides or as the hidden states."""
+
+    # "hidden"; "output" for a further result of the layer before; "shared" for an entry of a mapping that all layers
+    # get; "tokens" for an argument that the model computes from the tokens before its first layer.
+    origin: Literal["hidden", "output", "shared", "tokens"]
+    name: tuple[Any, ...]  # (argument, place among the results), (argument, key, place) or (argument, layer)
+    axes: tuple[int, int]  # those of the batch and of the positions
+    shape: tuple[int, ...]  # of one position; one size may be -1, if it grows with the number of positions
+    dtype: str
+
+
 @dataclass(frozen=True)
 class Runnable:
     """Says which class computes the model, and with which config."""
@@ -238,6 +251,22 @@ class Runnable:
     class_name: str | None = None  # transformers' class, where it is not the config's usual causal one
     is_own: bool = False
     experts_path: str = "mlp.experts"
+    # How that class loads experts from files. "apart if quantized" is stacked in a model without any codes.
+    expert_files: Literal["apart", "stacked", "apart if quantized"] = "apart"
+    # What goes into each layer, and then into the head, if that is more than hidden states [batch, positions, hidden].
+    handover: tuple[tuple[Slot, ...], ...] = ()
+    obstacle: str | None = None  # why the model cannot be run one layer at a time, if it cannot
+
+
+class LayerCache(NamedTuple):
+    """What one layer keeps for each token while it is served."""
+
+    attention: str  # the path of its attention module, from the layer
+    heads: int  # TP divides these; a latent cache has one
+    width: int  # the values of one head's key and value together
+    window: int | None = None  # the most tokens that it keeps, if it slides
+    is_latent: bool = False
+    can_quantize: bool = True
 
 
 @dataclass(frozen=True)
@@ -262,7 +291,10 @@ class Architecture:
     intermediate_key: tuple[str, ...] | None = ("intermediate_size",)
     intermediate_factor: int = 1
     experts: int = 0
-    has_cache: bool = True  # every layer has plain keys and values, which can be quantized
+    has_cache: bool = True  # its KV cache can be quantized
+    caches: tuple[LayerCache | None, ...] = ()  # of each layer of a traced model; a declared one has them in all
+    output: Literal["logits", "embedding", "scores"] = "logits"  # an embedding model's head is tied, and never stored
+    mtp_paths: tuple[str, ...] = ()  # of the multi-token-prediction layers, whose tensors are among the passthrough
     passthrough: tuple[Module, ...] = ()  # what text does not pass through, such as a vision tower
     extra_heads: tuple[Block, ...] = ()  # they read what the head reads, to guess tokens further on
     stands_alone: bool = True  # it reads tokens, and not the hidden states of another model
@@ -273,6 +305,22 @@ class Architecture:
     @property
     def layers(self) -> int:
         return len(self.stack)
+
+    def has_cache_in(self, block: Block) -> bool:
+        return block.layer is not None and (not self.caches or self.caches[block.layer] is not None)
+
+    def kv_heads_in(self, block: Block) -> int:
+        cache = self.caches[block.layer] if self.caches and block.layer is not None else None
+        return cache.heads if cache else self.kv_heads
+
+    @property
+    def has_latent_cache(self) -> bool:
+        return any(cache and cache.is_latent for cache in self.caches)
+
+    @property
+    def has_alternating_experts(self) -> bool:
+        """Whether an expert's gate and up rows alternate within one matrix, as gpt-oss's do."""
+        return any(module.is_routed and module.role == "gate_up_proj" for module in self.layer_modules)
 
     @property
     def embedding_block(self) -> Block:

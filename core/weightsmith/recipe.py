@@ -15,7 +15,7 @@ from .wording import listed
 RECIPE_VERSION = 2
 
 RuntimeName = Literal["trtllm", "vllm", "trtllm-engine", "sglang", "edge-llm", "transformers"]
-TargetName = Literal["modelopt", "compressed-tensors", "trtllm-ranks"]
+TargetName = Literal["modelopt", "compressed-tensors", "trtllm-ranks", "gpt-oss"]
 VariantName = Literal["glm", "chatglm", "chatglm2", "chatglm3", "glm4", "v1_7b", "v1_13b", "v2_7b", "v2_13b"]
 WeightOrder = Literal["portable", "ampere", "hopper", "plain"]
 

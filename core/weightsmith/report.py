@@ -25,13 +25,24 @@ class Quality(BaseModel):
     """The written files against the source, on the same tokens."""
 
     kl: float  # mean per token, in nats, from the source's distribution
-    perplexity: float = nan
-    source_perplexity: float = nan
+    perplexity: float | None = None  # None for a model that predicts no tokens
+    source_perplexity: float | None = None
     top1: float = nan  # the share of tokens at which both predict the same next token
     tokens: int = 0
     text: str = "builtin"
+    cosine: float | None = None  # of an embedding model: the mean cosine similarity with the source's embeddings
+    score_error: float | None = None  # of a reranker: the RMS error of its scores, as a share of their spread
     kl_without_cache: float | None = None  # with a quantized KV cache: the KL if that stayed in floats
     draft_top1: float | None = None  # the share of guesses on which a draft, or extra heads, agree with the float ones
+
+    @property
+    def headline(self) -> tuple[str, str]:
+        """The name and the value, in words, of the figure that suits what the model outputs."""
+        if self.cosine is not None:
+            return "Cosine", f"{self.cosine:.4f} with the source's embeddings"
+        if self.score_error is not None:
+            return "Scores", f"off by {self.score_error:.1%} of their spread"
+        return "Perplexity", f"{self.source_perplexity or nan:.2f} -> {self.perplexity or nan:.2f}"
 
     @property
     def warning(self) -> str | None:

@@ -25,6 +25,7 @@ _SCALE_FACTORS: dict[Element, tuple[float, ...]] = {
     "int4": (0.95, 0.9, 0.85, 0.8, 0.75, 0.7, 0.65, 0.6),
     "fp4": (0.8, 0.9, 1.1, 1.2, 1.35, 1.5, 1.65),
 }
+_POWER_OF_TWO_FACTORS = (0.5,)
 _FP4_GLOBAL_HEADROOM = 1.5  # so that those larger scales still fit into FP8
 
 
@@ -48,7 +49,7 @@ def _searched(scheme: QuantScheme, weight: Tensor, hessian_diag: Tensor, amax: T
         return rounded.sub_(groups).square_().mul_(importance).sum(-1)
 
     best, least = unclipped["scale"], error(unclipped["scale"])
-    for factor in _SCALE_FACTORS[spec.element]:
+    for factor in _POWER_OF_TWO_FACTORS if spec.scale_type == "e8m0" else _SCALE_FACTORS[spec.element]:
         scale = storable(spec, unclipped["scale"] * factor)
         found = error(scale)
         best, least = torch.where(found < least, scale, best), torch.minimum(found, least)

@@ -86,7 +86,8 @@ class Smoother:
             _rescale(weights, module, factors)
 
     def _by_value_head(self, pre_quant_scale: Tensor) -> Tensor:
-        return pre_quant_scale.view(self._prev_op.rows[-1].size // self.head_size, -1, self.head_size)
+        head_size = self.input_group.head_size or self.head_size
+        return pre_quant_scale.view(self._prev_op.rows[-1].size // head_size, -1, head_size)
 
 
 def _rescale(weights: ScaledWeights, module: Module, last_span: Tensor) -> None:

@@ -107,7 +107,7 @@ class Conversion:
             data = replace(work.task.data, settings=work.recipe.calibration)
             samples, settings = calibration_samples(packer, data, self.access, self._tell_and_note)
             work = work.pinned(calibration=settings)
-        verifies = work.recipe.verify and model.has_tokenizer and not isinstance(work.task, Repack)
+        verifies = work.recipe.verify and model.can_be_verified and not isinstance(work.task, Repack)
         held_out = verification_samples(packer, model, None, self.access) if verifies else None
         work = work.pinned(checksums=checked_inputs(work.recipe, model, self._tell))
         for run in filter(None, (model, model.base)) if samples or held_out else ():

@@ -1,12 +1,14 @@
 """Runs the layer loop for a conversion: it writes each quantized block, and records how far the job has come."""
 
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from statistics import fmean
 
 from torch import Tensor
 
 from ..algorithms.calibration_pass import LayerStats
-from ..algorithms.interface import QuantizedLayer
+from ..algorithms.interface import Algorithm, LayerJob, QuantizedLayer, algorithm_for
 from ..architecture import Key
 from ..compute.placement import Placement
 from ..compute.process_group import ProcessGroup
@@ -19,6 +21,8 @@ from ..pipeline.sequential import Branch, Sink, quantize_layers
 from ..pipeline.speculative import base_steps
 from ..pipeline.stream import Layer, Step, open_weights, stream_layers
 from ..planning.plan import OutputSpec
+from ..targets.layout import BlockLayout
+from .by_expert import split_by_expert
 from .copying import copy_modules, copyable, without
 from .resume import ResumeState, ResumeWriter, RunStats
 from .staging import Staging
@@ -41,6 +45,23 @@ class QuantizingRun:
             return None if tokens is None else Calibrator(spec.model, spec.recipe, tokens, placement, listen, processes)
 
         self._branch = Branch.of(placement, new_calibrator, {}, {step: {"": own} for step, own in algorithms})
+        self._experts: dict[int, list[BlockLayout]] = {}  # where they are quantized one at a time, after the rest
+        if tokens is None and not spec.recipe.scales:
+            self._take_experts_apart()
+
+    def _take_experts_apart(self) -> None:
+        for step, layout in self._layouts.items():
+            self._layouts[step], self._experts[step] = split_by_expert(layout)
+        algorithms = {step: {"": self._algorithm(layout)} for step, layout in self._layouts.items()}
+        self._branch = replace(self._branch, algorithms=algorithms)
+
+    def _algorithm(self, layout: BlockLayout) -> Algorithm:
+        return algorithm_for(LayerJob(layout, self._spec.request, self._branch.placement))
+
+    def quantized_experts(self, layer: Layer) -> Iterator[QuantizedLayer]:
+        """Reads and quantizes, one at a time, the experts that the layer's own result leaves out."""
+        for layout in self._experts.get(layer.step.number, ()):
+            yield self._algorithm(layout).quantize(read_block(layer.source, layout), LayerStats())
 
     def write(self, start: ResumeState, staging: Staging) -> RunStats:
         """Quantizes the blocks from `start` on, and writes them into the staging folder."""
@@ -110,8 +131,12 @@ class _Writer(Sink):
         self._writer.write(without(result.layout, copied), result.tensors)
         if stats.expert_tokens:
             self.stats = self.stats.with_experts(block.prefix.rstrip("."), stats.expert_tokens, stats.starved_experts)
-        if result.error is not None:
-            self._listen(LayerError(block.name, error := round(result.error, 6)))
+        squares = [result.error**2] * len(result.layout.schemes) if result.error is not None else []
+        for expert in self._run.quantized_experts(layer):
+            self._writer.write(expert.layout, expert.tensors)
+            squares += [(expert.error or 0) ** 2] * len(expert.layout.schemes)
+        if squares:
+            self._listen(LayerError(block.name, error := round(fmean(squares) ** 0.5, 6)))
             self.stats = replace(self.stats, layer_errors=self.stats.layer_errors | {block.name: error})
 
     def finish(self, layer: Layer) -> None:

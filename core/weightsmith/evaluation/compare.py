@@ -29,9 +29,9 @@ from ..report import Quality
 from ..sources.hub.access import HubAccess
 from ..targets.codec import encode
 from ..targets.layout import BlockLayout
-from .metrics import scores
 from .model_stream import ModelStream
 from .reader import as_multiplied
+from .scoring import AtHead, qualities
 
 
 class _Candidate:
@@ -71,13 +71,12 @@ class _Scorer(Sink):
         elif block.kind == "layer":
             self._hidden = self._runner.load(block, layer.tensors).run(self._hidden, self._batch_size)
         else:
-            source.hidden, vocabulary, found = self._hidden, self._runner.architecture.vocabulary, []
+            source.hidden, found = self._hidden, []
             for candidate in self._candidates.values():
                 stream, layout = candidate.stream, candidate.layouts[layer.step.number]
-                head = stream.load(layout, stream.head_tensors(layout, candidate.layouts[0]))
-                found.append(stream.logits(head, vocabulary, drop_last=True))
-            expected = source.logits(self._runner.load(block, layer.tensors), vocabulary, drop_last=True)
-            self.qualities = scores(expected, found, self._tokens[:, 1:].flatten().to(self._runner.device), self._text)
+                found.append(AtHead(stream, layout, stream.head_tensors(layout, candidate.layouts[0])))
+            expected, targets = AtHead(source, found[0].head, layer.tensors), self._tokens[:, 1:].flatten()
+            self.qualities = qualities(layer.step.owner, expected, found, targets, self._text)
 
 
 def compare_formats(works: Sequence[Work], text: Path | None, access: HubAccess, listen: Listener) -> list[Quality]:

@@ -23,7 +23,12 @@ def continuation(verifier: Verifier, tokenizer: Tokenizer, seconds: float) -> Co
     """Both models' greedy continuations. A large model gets as many tokens as fit into `seconds`, and one at least."""
     architecture, prompt = verifier.source.runner.architecture, tokenizer.start + tokenizer.encode(_PROMPT)
     count = min(_MOST_TOKENS, architecture.positions - len(prompt))
-    if not architecture.stands_alone or count < 1 or max(prompt) >= architecture.vocabulary:
+    if (
+        not architecture.stands_alone
+        or architecture.output != "logits"
+        or count < 1
+        or max(prompt) >= architecture.vocabulary
+    ):
         return None
     is_small = 2 * architecture.parameters <= SMALL_MODEL_BYTES
 

@@ -26,9 +26,9 @@ from ..sources.model import Model
 from ..sources.tensors import SourceWeights
 from ..targets.layout import BlockLayout, Layout
 from . import speculative
-from .metrics import scores
 from .model_stream import ModelStream
 from .reader import CheckpointReader
+from .scoring import AtHead, qualities
 
 
 class Reader(Protocol):
@@ -66,12 +66,12 @@ class Verifier:
         tokens, streams, architecture = torch.tensor(samples.windows), [self.written], self._model.architecture
         if any(block.cache for block in self.blocks):
             streams.append(replace(self.written, rounds_cache=False))
-        expected, *found = self._logits(streams, tokens, listen, drop_last=True)
+        source, *written = self._at_head(streams, tokens, listen)
         targets = tokens[:, 1:].flatten()
         if not architecture.stands_alone:
             targets = speculative.guessed_tokens(architecture, self._weights, tokens)
-        quality, *without_cache = scores(expected, found, targets.to(self._placement.device), text)
-        del expected, found
+        quality, *without_cache = qualities(self._model, source, written, targets, text)
+        del source, written
         quality.kl_without_cache = without_cache[0].kl if without_cache else None
         if extra_heads := [block for block in self._further if block.block.kind == "extra_head"]:
             quality.draft_top1 = speculative.heads_agreement(self.source, self.written, self.blocks[-1], extra_heads)
@@ -83,11 +83,14 @@ class Verifier:
 
     def logits(self, tokens: Tensor, listen: Listener) -> Iterator[tuple[Tensor, ...]]:
         """The source's logits and the checkpoint's, a few positions at a time."""
-        return zip(*self._logits([self.written], tokens, listen, drop_last=False), strict=True)
+        count = self._model.architecture.head_block.module("head").shape[0]
+        return zip(
+            *(one.logits(count, drop_last=False) for one in self._at_head([self.written], tokens, listen)), strict=True
+        )
 
-    def _logits(
-        self, written: list[ModelStream], tokens: Tensor, listen: Listener, *, drop_last: bool
-    ) -> list[Iterator[Tensor]]:
+    def _at_head(self, written: list[ModelStream], tokens: Tensor, listen: Listener) -> list[AtHead]:
+        """Takes the tokens through all layers of the source, which comes first, and of the written models."""
+
         def announce(step: Step) -> None:
             listen(Progress("verify", step.number, self._steps[-1].number + 1, step.block.name))
 
@@ -106,12 +109,8 @@ class Verifier:
                 else:
                     stream.advance(layout, batch_size)
         announce(self._steps[-1])
-        vocabulary = self._model.architecture.head_block.module("head").shape[0]
         heads = [self.source.read(head), *[self.written.head_tensors(head, embeddings)] * len(written)]
-        return [
-            stream.logits(stream.load(head, tensors), vocabulary, drop_last=drop_last)
-            for stream, tensors in zip(streams, heads, strict=True)
-        ]
+        return [AtHead(stream, head, tensors) for stream, tensors in zip(streams, heads, strict=True)]
 
     def _check_passthrough(self) -> None:
         """Fails unless the tensors that text does not pass through were copied bit for bit."""

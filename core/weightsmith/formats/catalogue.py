@@ -41,6 +41,7 @@ class Format:
 _FP8_TENSOR = QuantSpec("fp8", PER_TENSOR)
 _INT8_TENSOR = QuantSpec("int8", PER_TENSOR)
 _MXFP8 = QuantSpec("fp8", (1, 32), "e8m0")
+_MXFP4 = QuantSpec("fp4", (1, 32), "e8m0")
 _NVFP4 = QuantSpec("fp4", (1, 16), "e4m3")
 
 _FORMATS = (
@@ -71,6 +72,12 @@ _FORMATS = (
         "Weights and activations in 4-bit floats: the fastest on Blackwell GPUs, with visible loss on small models.",
         QuantScheme(_NVFP4, _NVFP4, smoothed=True),
         suits_head=True,
+    ),
+    Format(
+        "mxfp4",
+        "MXFP4",
+        "4-bit floats with a power-of-two scale for every 32 values. It is the one format for gpt-oss's experts.",
+        QuantScheme(_MXFP4, _MXFP4, smoothed=True),
     ),
     Format(
         "int8_wo",

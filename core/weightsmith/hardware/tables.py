@@ -14,7 +14,7 @@ from ..wording import listed
 
 Row = TypeVar("Row")
 STRICT = ConfigDict(extra="forbid")
-_SECTIONS = ("gpus", "runtimes", "limits", "formats", "sources")
+_SECTIONS = ("gpus", "runtimes", "limits", "classes", "formats", "sources")
 _SEE_DOCS = "Correct it as docs/serving.md shows, or move the file away."
 
 

@@ -8,9 +8,22 @@ from torch import Tensor, nn
 
 from ..architecture import Key
 
-_EXPERT_ROLES = ("gate_proj", "up_proj", "down_proj")
+_EXPERT_ROLES = ("gate_proj", "up_proj", "gate_up_proj", "down_proj")
 FEWEST_EXPERT_TOKENS = 64
 _SPARE_TOKENS = 512
+
+
+def activation_of(stacked: Any) -> Callable[[Tensor], Tensor]:
+    """The function between an expert's first linears [tokens, gate and up] and its last, from transformers' module."""
+    if not hasattr(stacked, "gate_up_proj"):
+        plain: Callable[[Tensor], Tensor] = stacked.act_fn
+        return plain
+
+    def gated(gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return torch.mul(stacked.act_fn(gate), up)
+
+    return getattr(stacked, "_apply_gate", gated)
 
 
 class RoutedExperts(nn.Module):
@@ -20,14 +33,18 @@ class RoutedExperts(nn.Module):
         super().__init__()
         roles = [role for role in _EXPERT_ROLES if f"{role}.0" in linears]
         self._experts = [[linears[f"{role}.{expert}"] for role in roles] for expert in range(count)]
-        self._gate: Callable[[Tensor], Tensor] = stacked._apply_gate if "up_proj" in roles else stacked.act_fn
+        self._activation = activation_of(stacked)
         self.count, self._visits = count, [0] * count
-        self.tokens: list[int] = []  # that chose each, in the last pass
+        self.tokens: list[int] = []  # how many chose each expert in the last pass
         self._spare: Tensor | None = None
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        if self._spare is None:
-            self._spare = hidden_states[:: max(1, len(hidden_states) // _SPARE_TOKENS)].detach().clone()
+    def forward(
+        self, hidden_states: Tensor, top_k_index: Tensor | None = None, top_k_weights: Tensor | None = None
+    ) -> Tensor:
+        """Without the router's choices, the input is Llama 4's: a copy for each expert, zero where it is not chosen."""
+        if top_k_index is None or top_k_weights is None:
+            return self._on_copies(hidden_states.view(self.count, -1, hidden_states.shape[-1])).flatten(0, 1)
+        self._keep_spare(hidden_states)
         output = torch.zeros_like(hidden_states)
         # Sorted by expert, so that the host has to wait for the GPU only once.
         choices, places = top_k_index.flatten().sort(stable=True)
@@ -40,7 +57,7 @@ class RoutedExperts(nn.Module):
         return output
 
     def feed_the_starved(self, total: Callable[[list[int]], list[int]], processes: int) -> list[int]:
-        """Run the experts that too few tokens have chosen since the last call on tokens that did not choose them.
+        """Runs the experts that too few tokens have chosen since the last call on tokens that did not choose them.
 
         `total` adds up the counts of the `processes` that share the samples.
         """
@@ -52,7 +69,20 @@ class RoutedExperts(nn.Module):
         self._visits = [0] * len(self._visits)
         return starved
 
+    def _on_copies(self, copies: Tensor) -> Tensor:
+        is_chosen, output = (copies != 0).any(-1), torch.zeros_like(copies)
+        self._keep_spare(copies[is_chosen])
+        for expert, tokens in enumerate(is_chosen.nonzero()[:, 1].split(is_chosen.sum(1).tolist())):
+            self._visits[expert] += len(tokens)
+            if len(tokens):
+                output[expert, tokens] = self._run(expert, copies[expert, tokens])
+        return output
+
+    def _keep_spare(self, rows: Tensor) -> None:
+        if self._spare is None:
+            self._spare = rows[:: max(1, len(rows) // _SPARE_TOKENS)].detach().clone()
+
     def _run(self, expert: int, inputs: Tensor) -> Tensor:
         *branches, out = self._experts[expert]
-        output: Tensor = out(self._gate(torch.cat([branch(inputs) for branch in branches], dim=-1)))
+        output: Tensor = out(self._activation(torch.cat([branch(inputs) for branch in branches], dim=-1)))
         return output

@@ -1,4 +1,4 @@
-"""A whole model without weights. With stand-ins for its layers, its own forward pass does all around them."""
+"""Builds a whole model without weights. With stand-ins for its layers, its own forward pass does all around them."""
 
 import copy
 import inspect
@@ -25,7 +25,7 @@ _EXTRA_VALUES = (None, 1, 0, 2)
 
 @contextmanager
 def transformers_silenced() -> Iterator[None]:
-    """The core never prints, and what transformers has to say here is about its own deprecations."""
+    """Silences transformers. The core never prints, and what it has to say here is about its own deprecations."""
     from transformers import logging
 
     verbosity = logging.get_verbosity()
@@ -39,7 +39,7 @@ def transformers_silenced() -> Iterator[None]:
 
 @transformers_silenced()
 def build_on_meta(runnable: Runnable, device: torch.device) -> Any:
-    """Parameters stay on the meta device. Buffers, such as rotary frequencies, are real."""
+    """transformers' model, with its parameters on the meta device. Buffers, such as rotary frequencies, are real."""
     settings = {key: value for key, value in runnable.config.items() if key not in ("quantization_config", "auto_map")}
     # Tiny or trimmed vocabularies often leave the padding token out of range, which only training would mind.
     if (settings.get("pad_token_id") or 0) >= settings.get("vocab_size", float("inf")):
@@ -92,6 +92,8 @@ class _Stop(Exception):
 
 
 class MetaModel:
+    """A model on the meta device, whose layers are replaced by stand-ins that call back."""
+
     def __init__(self, model: nn.Module, layers_path: str, head_path: str, device: torch.device) -> None:
         self.model, self._device = model, device
         self.layers: list[nn.Module] = list(model.get_submodule(layers_path).children())
@@ -107,38 +109,38 @@ class MetaModel:
 
     def arguments(self, tokens: Tensor) -> list[Arguments]:
         """What each layer is given besides the hidden states: masks, rotations and the like."""
-        seen: list[Arguments] = []
+        return self.layer_inputs(tokens, {}, {})[1]
+
+    def layer_inputs(
+        self, tokens: Tensor, parts: Mapping[str, Tensor], tables: Mapping[str, Lookup], layers: int | None = None
+    ) -> tuple[Tensor, list[Arguments]]:
+        """The first layer's hidden states, and the other arguments of all layers or of that many.
+
+        `parts` and `tables` are the real tensors of what comes before the layers.
+        """
+        seen: list[tuple[Tensor, Arguments]] = []
 
         def record(index: int, hidden: Tensor, arguments: Arguments) -> Tensor:
-            seen.append(arguments)
-            if len(seen) == len(self.layers):
+            seen.append((hidden, arguments))
+            if len(seen) == (layers or len(self.layers)):
                 raise _Stop
             return hidden
 
-        self.forward(tokens, record)
-        return seen
-
-    def before_layers(self, tokens: Tensor, parts: Mapping[str, Tensor], tables: Mapping[str, Lookup]) -> Tensor:
-        seen: list[Tensor] = []
-
-        def record(index: int, hidden: Tensor, arguments: Arguments) -> Tensor:
-            seen.append(hidden)
-            raise _Stop
-
         with self._holding(parts):
             self.forward(tokens, record, tables)
-        return seen[0]
+        return seen[0][0], [arguments for _, arguments in seen]
 
-    def after_layers(self, rows: Tensor, parts: Mapping[str, Tensor | nn.Module]) -> Tensor:
-        """The logits of hidden states [tokens, width]. Each token is a sequence of its own, so no mask is built."""
+    def after_layers(self, hidden: Tensor, count: int, parts: Mapping[str, Tensor | nn.Module]) -> Tensor:
+        """The logits [count, vocabulary] of the last layer's output for `count` sequences of one token each."""
         with self._holding(parts):
-            logits: Tensor = self.forward(torch.zeros(len(rows), 1, dtype=torch.long), lambda *_: rows[:, None])[0]
+            logits: Tensor = self.forward(torch.zeros(count, 1, dtype=torch.long), lambda *_: hidden)[0]
         return logits[:, 0]
 
-    def before_head(self, rows: Tensor, parts: Mapping[str, Tensor]) -> Tensor:
+    def before_head(self, hidden: Tensor, count: int, parts: Mapping[str, Tensor]) -> Tensor:
+        """What the head reads [count, hidden], for the same input."""
         seen: list[Tensor] = []
         with self._no_head.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0])):
-            self.after_layers(rows, parts)
+            self.after_layers(hidden, count, parts)
         return seen[0][:, 0]
 
     def forward(self, tokens: Tensor, visit: Visit, tables: Mapping[str, Lookup] | None = None) -> Any:
@@ -155,12 +157,13 @@ class MetaModel:
         return output if self._extra_count is None else (output, *(self.extra_value,) * self._extra_count)
 
     def _settle_return_form(self) -> None:
+        """Finds whether the model expects a tensor of each layer, or a tuple, and of which length."""
         tokens = torch.zeros(3, 2, dtype=torch.long)
         outputs: list[Tensor] = []
         failure: Exception | None = None
 
         def follow(index: int, hidden: Tensor, arguments: Arguments) -> Tensor:
-            if hidden.shape[:-1] != tokens.shape or (index and not torch.equal(hidden, outputs[-1])):
+            if index and not torch.equal(hidden, outputs[-1]):
                 raise ValueError("a layer's input is not simply the output of the one before")
             outputs.append(torch.full_like(hidden, index).cumsum(0))
             return outputs[-1]
@@ -173,7 +176,7 @@ class MetaModel:
                     return
             except Exception as error:  # a model fails in its own way on the wrong kind of value
                 failure = failure or error
-        raise not_layer_by_layer(first_line(failure) if failure else "it does not run each layer exactly once")
+        raise NotLayerByLayer(first_line(failure) if failure else "it does not run each layer exactly once")
 
     @contextmanager
     def _holding(self, parts: Mapping[str, Tensor | nn.Module]) -> Iterator[None]:
@@ -185,8 +188,8 @@ class MetaModel:
                 put(self.model, path, part)
 
 
-def not_layer_by_layer(why: str) -> Refused:
-    return Refused(f"This model cannot be run one layer at a time: {why}.", "Use a tool that loads the whole model.")
+class NotLayerByLayer(Exception):
+    """The model cannot be run one layer at a time. The text says why."""
 
 
 class _StandIn(nn.Module):

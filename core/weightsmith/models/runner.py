@@ -5,7 +5,6 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +15,7 @@ from ..compute.transfer import upload
 from ..formats.quantize import BlockTensors
 from .adapters import CacheHook, CacheTap, Joined, split
 from .experts import RoutedExperts
+from .handover import HIDDEN, key_of, pack, unpack, values_after, with_values
 from .linear import Linear, torch_linear
 from .meta_model import Arguments, Lookup, MetaModel, put
 
@@ -82,14 +82,15 @@ class Runner(ABC):
     ) -> LoadedBlock: ...
 
     def _parameters(self, modules: Iterable[Module], tensors: BlockTensors) -> dict[str, Tensor]:
-        def name(module: Module, content: str) -> str:
-            return module.places[0] if module.kind == "tensor" else f"{module.places[0]}.{content}"
-
-        return {
-            name(module, content): upload(value.float() if value.is_floating_point() else value, self.device)
-            for module in modules
-            for content, value in tensors[module.key].items()
-        }
+        """The modules' tensors by their names in the class. Those that share a name there are its parts, in order."""
+        parts: dict[str, list[Tensor]] = {}
+        for module in modules:
+            for content, value in tensors[module.key].items():
+                name = module.places[0] if module.kind == "tensor" else f"{module.places[0]}.{content}"
+                parts.setdefault(name, []).append(
+                    upload(value.float() if value.is_floating_point() else value, self.device)
+                )
+        return {name: torch.cat(own) if len(own) > 1 else own[0] for name, own in parts.items()}
 
 
 class DecoderRunner(Runner):
@@ -99,6 +100,7 @@ class DecoderRunner(Runner):
         super().__init__(architecture, device, dtype)
         head = architecture.head_block.module("head")
         self._meta_model = MetaModel(model, architecture.runnable.layers_path, head.places[0], device)
+        self._handover = architecture.runnable.handover
         # Windows are unpadded, so any batch of one shape shows the masks and rotations that all of them get.
         self._arguments: dict[torch.Size, list[Arguments]] = {}
 
@@ -106,22 +108,41 @@ class DecoderRunner(Runner):
         modules = self.architecture.embeddings
         lookups = {f"{module.places[0]}.weight": tables[module.key] for module in modules if module.kind == "table"}
         parts = self._parameters((module for module in modules if module.kind != "table"), tensors)
-        return (self._meta_model.before_layers(window, parts, lookups) for window in tokens.split(1))
+        return (self._first_input(window, parts, lookups) for window in tokens.split(1))
+
+    def _first_input(self, window: Tensor, parts: Mapping[str, Tensor], lookups: Mapping[str, Lookup]) -> Tensor:
+        if not self._handover:
+            return self._meta_model.layer_inputs(window, parts, lookups, layers=1)[0]
+        hidden, arguments = self._meta_model.layer_inputs(window, parts, lookups)
+        from_tokens = (slot for slot in self._handover[0] if slot.origin == "tokens")
+        values = {key_of(slot): arguments[slot.name[1]][slot.name[0]] for slot in from_tokens}
+        return pack(self._handover[0], values | {HIDDEN: hidden})
+
+    def _as_sequences(self, hidden: Tensor) -> tuple[Tensor, int]:
+        """The last layer's output with each token as a sequence, so that no mask is built, and their count."""
+        rows = hidden.flatten(0, -2)[:, None]
+        return unpack(self._handover[-1], rows)[HIDDEN] if self._handover else rows, len(rows)
 
     def head_input(self, block: Block, tensors: BlockTensors) -> LoadedBlock:
         parts = self._parameters((module for module in block.modules if module.kind != "linear"), tensors)
 
         def compute(hidden: Tensor, hook: CacheHook | None) -> Tensor:
-            return self._meta_model.before_head(hidden.flatten(0, -2), parts).view(*hidden.shape[:-1], -1)
+            return self._meta_model.before_head(*self._as_sequences(hidden), parts).view(*hidden.shape[:-1], -1)
 
         return LoadedBlock(compute, self.device, {})
 
     def _load_head(
         self, block: Block, tensors: BlockTensors, parts: Parts, linears: dict[Key, nn.Module]
     ) -> LoadedBlock:
-        return LoadedBlock(
-            lambda hidden, _: self._meta_model.after_layers(hidden.flatten(0, -2), parts), self.device, linears
-        )
+        final = self.head_input(block, tensors) if self.architecture.output == "scores" else None
+
+        def compute(hidden: Tensor, hook: CacheHook | None) -> Tensor:
+            if final:  # the class that runs it may cap or scale logits, which scores are not
+                scores: Tensor = linears["head"](final(hidden).flatten(0, -2))
+                return scores
+            return self._meta_model.after_layers(*self._as_sequences(hidden), parts)
+
+        return LoadedBlock(compute, self.device, linears)
 
     def _load_layer(self, block: Block, index: int, parts: Parts, linears: dict[Key, nn.Module]) -> LoadedBlock:
         layer = copy_layer(self._meta_model.layers[index])
@@ -136,7 +157,12 @@ class DecoderRunner(Runner):
         def compute(hidden: Tensor, hook: CacheHook | None) -> Tensor:
             if (shape := hidden.shape[:2]) not in self._arguments:
                 self._arguments[shape] = self._meta_model.arguments(torch.zeros(shape, dtype=torch.long))
-            return call_layer(layer, hidden, self._arguments[shape][index], hook)
+            if not self._handover:
+                output = call_layer(layer, hidden, with_values(self._arguments[shape][index], {}, index), hook)
+                return output if isinstance(output, Tensor) else output[0]
+            values, slots = unpack(self._handover[index], hidden), self._handover[index + 1]
+            given = with_values(self._arguments[shape][index], values, index)
+            return pack(slots, values_after(values, given, call_layer(layer, values[HIDDEN], given, hook), slots))
 
         return LoadedBlock(compute, self.device, linears, experts, dtype=self._dtype)
 
@@ -146,13 +172,15 @@ def copy_layer(layer: nn.Module) -> nn.Module:
     return copy.deepcopy(layer, {id(config): config for config in configs}).eval()
 
 
-def call_layer(layer: nn.Module, hidden: Tensor, arguments: Arguments, hook: CacheHook | None) -> Tensor:
+def call_layer(
+    layer: nn.Module, hidden: Tensor, arguments: Arguments, hook: CacheHook | None
+) -> Tensor | tuple[Tensor, ...]:
+    """Runs a layer. `hook` sees its keys and values on their way into the KV cache."""
     if hook:
         name = "layer_past" if "layer_past" in inspect.signature(layer.forward).parameters else "past_key_values"
         arguments = arguments | {name: CacheTap(hook)}
-    output: Any = layer(hidden, **arguments)
-    result: Tensor = output if isinstance(output, Tensor) else output[0]
-    return result
+    output: Tensor | tuple[Tensor, ...] = layer(hidden, **arguments)
+    return output
 
 
 def _extra_logits(linears: list[nn.Module], hidden: Tensor) -> Tensor:

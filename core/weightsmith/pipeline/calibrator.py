@@ -67,7 +67,9 @@ class Calibrator:
 
         def attempt(size: int) -> tuple[CalibrationPass, ActivationCache | None]:
             loaded = self.runner.load(block, layer.tensors, as_torch_linears=needs.library is not None)
-            passing = CalibrationPass(loaded, block, needs, self._all_tokens, self._model.architecture.kv_heads)
+            passing = CalibrationPass(
+                loaded, block, needs, self._all_tokens, self._model.architecture.kv_heads_in(block)
+            )
             offload = self._placement.activations if block.kind == "layer" and keeps_outputs else None
             return passing, passing.run(partial(self._batches, size), count, offload)
 

@@ -235,6 +235,8 @@ class Adviser:
         offers = [self.offer(name, self.recipe.ep, 1) for name in sorted(ranks, key=ranks.__getitem__)]
         working = [offer for offer in offers if not offer.problems]
         sure = [offer for offer in working if offer.kernel == "yes"]
+        if self.model.architecture.has_alternating_experts:
+            return [name for name in ("mxfp4", "full_prec") if not self.offer(name, self.recipe.ep, 1).problems]
         return [offer.recipe.format for offer in sure or working]
 
     def best_format(self, tp: int | None = None, pp: int | None = None) -> Offer:
@@ -309,7 +311,7 @@ class Adviser:
             return None
         reason = f"{best.layout} takes the fewest GPUs that hold {best.title} with {self.load}"
         if any(o.gpus < best.gpus and merit(o)[:2] == merit(best)[:2] for o in working):
-            reason += ", without the slower pipeline stages"
+            reason += ", without the slower pipeline stages" if best.recipe.pp == 1 else ", if whole machines are used"
         fewer = next((offer for offer in split_well if offer.gpus < best.gpus), None)
         more = f" With {fewer.title}, which loses more, {fewer.gpus} would do." if fewer else ""
         more += f" This machine has only {owned}." if owned and best.gpus > owned else ""

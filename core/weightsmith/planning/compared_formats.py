@@ -19,6 +19,7 @@ def plans_to_compare(recipe: Recipe, formats: Iterable[str], model: Model) -> li
         (not by_format, "There are no formats to compare.", "Name some, such as fp8,int4_awq."),
         ("auto" in by_format, "auto is a search of its own, and no format.", "Leave it out."),
         (not model.architecture.stands_alone, "Drafts cannot be compared.", "Convert each format: a draft is small."),
+        (model.architecture.runnable.obstacle, "This model cannot be run one layer at a time.", "Convert one format."),
         (not model.has_tokenizer, "The model has no tokenizer, so no text can be scored.", "Give --tokenizer."),
         (any(keeps_numbers(r, model) for r in by_format.values()), "It is already quantized.", "Give the original."),
         ("," in (recipe.device or ""), "A comparison runs on one device.", "Name one."),

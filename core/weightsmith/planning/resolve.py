@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from ..dtypes import DtypeName
 from ..errors import Problem
 from ..files import absolute
+from ..models.other_kinds import cannot_be_run
 from ..recipe import Recipe
 from ..sources.model import Model, with_model_type
 from ..sources.repository import Folder
@@ -72,6 +73,12 @@ def make_plan(recipe: Recipe, model: Model, *, overwrite: bool = False) -> Plan:
         found = found.saying(Messages.warning(text))
     if recipe.verify and not (model.has_tokenizer or is_repacked):
         found = found.saying(Messages.warning("The model has no tokenizer, so the result will not be verified."))
+    if (obstacle := architecture.runnable.obstacle) and isinstance(found.task, Calibrate):
+        found = found.saying(Messages.of([cannot_be_run(obstacle)]))
+    elif obstacle and recipe.verify:
+        found = found.saying(
+            Messages.warning(f"The result will not be verified, since the model cannot be run: {obstacle}.")
+        )
     if found.spec:
         fitted, said = fitted_to_machine(found.recipe, model)
         said += Messages.of(notes=side_file_notes(model, found.spec.side_files))

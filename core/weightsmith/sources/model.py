@@ -11,7 +11,6 @@ from ..dtypes import DTYPE_BYTES, DTYPE_CODES, DtypeName
 from ..errors import Problem
 from ..models.declared import detect
 from ..models.family import Config, Family
-from ..models.trace import process
 from ..wording import listed
 from .contents import commonest_type, tokenizer_files, vocabulary_files
 from .repository import Repository, TensorHeader
@@ -87,6 +86,10 @@ class Model:
     @property
     def has_tokenizer(self) -> bool:
         return bool(vocabulary_files(self.tokenizer_repository))
+
+    @property
+    def can_be_verified(self) -> bool:
+        return self.has_tokenizer and not self.architecture.runnable.obstacle
 
     @cached_property
     def dtype(self) -> DtypeName:
@@ -188,13 +191,16 @@ class Model:
         return (*found, *self.base_problems)
 
     def described_by(self, config: Mapping[str, Any]) -> Architecture:
-        """This model as another config has it, such as the one that was written with its converted weights."""
+        """This model as another config has it, such as the one that was written with its converted weights.
+
+        A traced model is never padded, so its config changes nothing that it computes.
+        """
         if not self.architecture.stands_alone:
             return self.architecture
         family = detect(
             config, self.family.variant if config.get("model_type") == self.config.get("model_type") else None
         )
-        return describe(family, config) if family else process.trace(config, {})
+        return describe(family, config) if family else self.architecture
 
 
 def describe(family: Family, config: Mapping[str, Any]) -> Architecture:

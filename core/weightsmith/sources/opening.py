@@ -10,6 +10,7 @@ from ..errors import Refused
 from ..local_inputs import require_found
 from ..models.declared import detect
 from ..models.family import Config, Family
+from ..models.mtp import with_mtp_layers
 from ..models.trace import process
 from ..models.trace.family import traced_family
 from ..recipe import INPUTS, Recipe
@@ -57,16 +58,23 @@ def _recognised(source: Source, recipe: Recipe) -> Model:
             source = read_source(inner, Config(settings).section(key))
         settings = {key: source.config}
     config, headers = source.config, source.headers
+    stored = {name: (header.dtype, header.shape) for name, header in headers.items()}
     if family:
         architecture = _with_passthrough(describe(family, settings), family, config, headers)
         architecture = _as_spelt(architecture, family, headers) if family.passthrough_prefixes else architecture
     else:
-        usual = commonest_type(headers)
-        unusual = {name: header.dtype for name, header in headers.items() if header.dtype != usual}
-        architecture = process.trace(config, unusual | {"": usual or ""})
+        architecture = _uncast(process.trace(config, stored, commonest_type(headers) or ""), headers)
         family = traced_family(str(config["model_type"]), architecture)
-        architecture = _uncast(architecture, headers)
+    architecture = with_mtp_layers(architecture, config, stored)
+    if "modules.json" in source.repository.files and architecture.output == "logits":
+        architecture = _as_embedding_model(architecture, headers)
     return Model(source, source.tokenizer or source.repository, family, architecture, outer)
+
+
+def _as_embedding_model(architecture: Architecture, headers: Mapping[str, TensorHeader]) -> Architecture:
+    """A sentence-transformers model may name a class that generates text, and leave that class's head out."""
+    has_head = f"{architecture.head_block.module('head').path}.weight" in headers
+    return replace(architecture, output="embedding", tied=architecture.tied or not has_head)
 
 
 def _as_spelt(architecture: Architecture, family: Family, headers: Mapping[str, TensorHeader]) -> Architecture:

@@ -129,6 +129,8 @@ def _packers(
         return partial(packing.pack_words, bits=bits), partial(packing.unpack_words, bits=bits, width=width)
     if field.form == "row_pairs":
         return packing.pack_row_pairs, packing.unpack_row_pairs
+    if field.form == "fp4_groups":
+        return packing.pack_fp4, lambda packed: packing.unpack_fp4(packed.flatten(-2))
     return (packing.pack_fp4, packing.unpack_fp4) if field.form == "fp4_pairs" else None
 
 

@@ -17,6 +17,7 @@ from .hugging_face import (
     has_bare_layers,
     head_path,
     misfits,
+    mtp_parts,
     passthrough_parts,
 )
 from .layout import CACHE_PIECE, FP8_CODES, INT8_CODES, MODEL_DTYPE, Dialect, Entry, Field, Request, Target
@@ -42,6 +43,7 @@ STORAGE: dict[FormatName, tuple[str, tuple[Field, ...]]] = {
     "fp8_dynamic": ("float-quantized", (FP8_CODES, _SCALE)),
     "mxfp8": ("mxfp8-quantized", (FP8_CODES, replace(_SCALE, dtype="U8"))),
     "nvfp4": ("nvfp4-pack-quantized", FP4_FIELDS),
+    "mxfp4": ("mxfp4-pack-quantized", (FP4_FIELDS[0], replace(_SCALE, dtype="U8"))),
     "int8_wo": (_PACKED, PACKED_FIELDS),
     "int4_wo": (_PACKED, PACKED_FIELDS),
     "int8_sq": ("int-quantized", (INT8_CODES, _SCALE)),
@@ -123,7 +125,11 @@ def _ignored(request: Request, linears: Linears) -> Iterator[str]:
     if not (request.recipe.lm_head or architecture.runnable.is_own or head.places[0] in linears.plain):
         yield head.places[0]
     yield from linears.plain_in_memory
-    wholes = (*(path.removeprefix(start) for path in linears.plain_experts), *passthrough_parts(architecture))
+    wholes = (
+        *(path.removeprefix(start) for path in linears.plain_experts),
+        *passthrough_parts(architecture),
+        *mtp_parts(architecture),
+    )
     yield from (f"re:(.*\\.)?{re.escape(whole)}(\\..*)?$" for whole in wholes)
 
 
@@ -165,13 +171,17 @@ def _describe(request: Request, linears: Linears) -> tuple[dict[str, Any], dict[
 def _is_misread(request: Request, linears: Linears) -> bool:
     """Three kinds of layer go wrong in transformers.
 
-    It takes quantized Conv1D layers for floats, leaves out the global scales of NVFP4 experts, and fills Llama 4's
-    experts at random unless each is stored by itself.
+    It takes quantized Conv1D layers for floats. It leaves out the global scales and zero points of experts. And where
+    its class knows experts only as stacks, it fills them at random.
     """
-    if str(request.config.get("model_type")).startswith("llama4") and linears.plain_experts:
+    schemes = [dialect.scheme for dialect in linears.experts.values()]
+    if schemes and request.architecture.runnable.expert_files == "stacked":
         return True
+    are_restacked = request.architecture.runnable.expert_files == "apart"
     has_conv1d = not request.recipe.native and any(m.transposed and codes for m, codes in request.layer_linears())
-    return has_conv1d or any(dialect.scheme.has_global_scale for dialect in linears.experts.values())
+    return has_conv1d or (
+        are_restacked and any(scheme.has_global_scale or not scheme.weights.symmetric for scheme in schemes)
+    )
 
 
 _LAYOUT = HuggingFaceLayout(_dialect, _cache_entries, _describe, _is_misread)
@@ -186,5 +196,5 @@ def _problems(request: Request) -> list[Problem]:
 
 
 COMPRESSED_TENSORS = Target(
-    "compressed-tensors", "compressed-tensors", ("native",), _problems, misfits, _LAYOUT.lay_out
+    "compressed-tensors", "compressed-tensors", ("native", "ep"), _problems, misfits, _LAYOUT.lay_out
 )

@@ -107,11 +107,17 @@ class HuggingFaceLayout:
     describe: Callable[[Request, Linears], tuple[dict[str, Any], dict[str, Any]]]
     # Whether transformers would load the files without an error, and compute something else than they hold.
     is_misread: Callable[[Request, Linears], bool]
+    stacks_codes: bool = False  # quantized experts stay in their stacks too
 
     def lay_out(self, request: Request) -> Layout:
         architecture, recipe, linears = request.architecture, request.recipe, Linears()
         whole = with_intermediate_size(architecture, padded_intermediate_size(request))
-        blocks = [self._block(request, part, linears) for block in whole for part in _in_parts(block)]
+        keeps_stacks = self.stacks_codes or _keeps_stacks(request)
+        blocks = [
+            self._block(request, part, linears, keeps_stacks=keeps_stacks)
+            for block in whole
+            for part in _in_parts(block)
+        ]
         documents: dict[str, Any] = {"config.json": _config(request)}
         if linears.quantized or recipe.kv_cache:
             documents["config.json"]["quantization_config"], more = self.describe(request, linears)
@@ -133,7 +139,7 @@ class HuggingFaceLayout:
         documents = {request.folder + name: content for name, content in documents.items()} | at_top
         return Layout(tuple(blocks), documents, notes, folder=request.folder)
 
-    def _block(self, request: Request, block: Block, linears: Linears) -> BlockLayout:
+    def _block(self, request: Request, block: Block, linears: Linears, *, keeps_stacks: bool) -> BlockLayout:
         schemes: dict[Key, QuantScheme] = {}
         entries: dict[str, Entry] = {}
         for module in block.modules:
@@ -153,7 +159,11 @@ class HuggingFaceLayout:
                     linears.add_plain(request, block, module, parts)  # a reader may take it for one
                 elif block.kind == "layer" and len(module.shape) == 3 and _EXPERTS.search(module.path):
                     linears.add_stack(block.path(module))
-            if name or module.role != "head" or request.stores_head:
+            if module.stored_in and keeps_stacks:
+                for path, stacked in _stacked_fields(block, module, fields):
+                    pieces = (*(entries[path].pieces if path in entries else ()), Piece.whole(module))
+                    entries[path] = Entry(UNASSIGNED, path, pieces, (stacked,), request.architecture.experts)
+            elif name or module.role != "head" or request.stores_head:
                 fields = _oriented(fields, transposed=module.transposed and not request.recipe.native)
                 fields += (replace(BIAS, dtype=module.kept_type or MODEL_DTYPE),) * module.bias
                 for path, piece in parts.items():
@@ -162,6 +172,27 @@ class HuggingFaceLayout:
         cache = request.cache(block)
         scales = self.cache_entries(_attention(request, block)) if cache else ()
         return BlockLayout(block, request.dtype, schemes, (*entries.values(), *scales), cache)
+
+
+def _keeps_stacks(request: Request) -> bool:
+    """Whether stacked experts are written as the source has them. The servers read quantized ones only one by one,
+    and expect all layers alike.
+    """
+    quantized = [module for module, is_quantized in request.layer_linears() if is_quantized]
+    if request.architecture.runnable.expert_files == "apart if quantized":
+        return not (quantized or request.recipe.lm_head or request.recipe.kv_cache)
+    return not any(module.is_routed for module in quantized)
+
+
+def _stacked_fields(block: Block, module: Module, fields: tuple[Field, ...]) -> Iterator[tuple[str, Field]]:
+    """The stacks that one expert's linear is part of. Those of codes and scales are named after the float one."""
+    weight, *bias = block.weight_refs(module)
+    for own in fields:
+        if own.suffix == "weight":
+            yield weight.tensor, replace(own, suffix="", transposed=weight.transposed)
+        else:
+            yield f"{weight.tensor}_{own.suffix}", replace(own, suffix="")
+    yield from ((ref.tensor, replace(BIAS, suffix="")) for ref in bias)
 
 
 def stored_parts(request: Request, block: Block, module: Module) -> dict[str, Piece]:
@@ -187,12 +218,22 @@ def passthrough_parts(architecture: Architecture) -> list[str]:
     """
     outer = {*architecture.layers_path.split("."), "model"}
     intermediate_size = " ".join(module.path for module in architecture.layer_modules)
-    paths = (module.path.removesuffix(".weight") for module in architecture.passthrough if len(module.shape) == 2)
+    matrices = (module for module in architecture.passthrough if len(module.shape) == 2)
+    paths = (m.path.removesuffix(".weight") for m in matrices if not m.path.startswith(architecture.mtp_paths))
     words = {path: next((word for word in path.split(".") if word not in outer), path) for path in paths}
     return sorted({path if word in intermediate_size else word for path, word in words.items()})
 
 
+def mtp_parts(architecture: Architecture) -> list[str]:
+    """The multi-token-prediction layers, without the start of their paths, which each runtime has its own way."""
+    start = architecture.layers_path.rpartition(".")[0] + "."
+    return [path.removeprefix(start).removeprefix("model.") for path in architecture.mtp_paths]
+
+
 def _attention(request: Request, block: Block) -> Attention:
+    caches = request.architecture.caches
+    if caches and block.layer is not None and (cache := caches[block.layer]) and cache.is_latent:
+        return Attention(*[block.prefix + cache.attention] * 3)
     inputs = (module for module in block.modules if module.role in ("key", "value", "key_value", "qkv"))
     paths = [path for module in inputs for path in stored_parts(request, block, module)]
     whole = paths[0].rpartition(".")[0]
@@ -292,5 +333,9 @@ def common_problems(request: Request, title: str, formats: Collection[FormatName
         cause = "No runtime reads an INT8 KV cache from a Hugging Face layout."
         return [Problem(cause, "Use --kv-cache fp8, or --target trtllm-ranks.")]
     if request.recipe.kv_cache and not request.architecture.has_cache:
-        return [Problem("Not every layer of this model has plain keys and values to quantize.", "Drop --kv-cache.")]
+        return [Problem("This model's KV cache does not hold plain keys and values to quantize.", "Drop --kv-cache.")]
+    if request.recipe.lm_head and request.architecture.output != "logits":
+        return [Problem("This model predicts no tokens, so it has no head to quantize.", "Drop --lm-head.")]
+    if request.architecture.experts and request.recipe.ep not in (1, request.recipe.tp):
+        return [Problem("The servers deal the experts out to all the TP GPUs, or to none.", "Use --ep 1, or as --tp.")]
     return []

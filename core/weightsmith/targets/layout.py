@@ -28,6 +28,7 @@ Form = Literal[
     "one",  # [1]
     "cell",  # [1, 1]
     "fp4_pairs",
+    "fp4_groups",  # the same bytes, with an axis for the groups
     "row_pairs",
     "words",  # 32-bit words that are packed along each row
     "column_words",  # or along each column
@@ -140,8 +141,9 @@ class Entry:
         if scheme and field.holds in ("scale", "zero_point"):
             rows, columns = scheme.weights.scale_shape(rows, columns)
         bits = BITS[scheme.weights.element] if scheme else 0
-        packed = {
+        packed: dict[str, tuple[int, ...]] = {
             "fp4_pairs": (rows, columns // 2),
+            "fp4_groups": (rows, columns // 32, 16),
             "row_pairs": (rows // 2, columns),
             "words": (rows, ceil_div(columns * bits, 32)),
             "column_words": (ceil_div(rows * bits, 32), columns),
@@ -243,7 +245,11 @@ class Request:
         return self.recipe.dtype
 
     def cache(self, block: Block) -> QuantSpec | None:
-        return CACHE_FORMATS[self.recipe.kv_cache] if self.recipe.kv_cache and block.layer is not None else None
+        return (
+            CACHE_FORMATS[self.recipe.kv_cache]
+            if self.recipe.kv_cache and self.architecture.has_cache_in(block)
+            else None
+        )
 
     def format_of(self, block: Block, module: Module) -> FormatName | None:
         """The format of a module, or None if it stays in floats."""

@@ -15,6 +15,7 @@ from .hugging_face import (
     Linears,
     common_problems,
     misfits,
+    mtp_parts,
     passthrough_parts,
     sglang_fused,
     stored_parts,
@@ -100,6 +101,7 @@ def _describe(request: Request, linears: Linears) -> tuple[dict[str, Any], dict[
     wildcards = [
         *(f"{path}*" for path in linears.plain_experts),
         *(f"*{part}*" for part in passthrough_parts(request.architecture)),
+        *(f"*{part}.*" for part in mtp_parts(request.architecture)),
     ]
     excluded = sorted([*linears.plain, *embedding, *wildcards, *_sglang_exclusions(request, linears)])
     dialects = set(linears.quantized.values())
@@ -145,4 +147,4 @@ def _is_misread(request: Request, linears: Linears) -> bool:
 
 
 _LAYOUT = HuggingFaceLayout(_dialect, _cache_entries, _describe, _is_misread)
-MODELOPT = Target("modelopt", "ModelOpt's Hugging Face layout", ("native",), _problems, misfits, _LAYOUT.lay_out)
+MODELOPT = Target("modelopt", "ModelOpt's Hugging Face layout", ("native", "ep"), _problems, misfits, _LAYOUT.lay_out)

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -12,9 +13,12 @@ from ...architecture import Architecture
 from ...errors import Problem, Refused
 
 
-def trace(config: Mapping[str, Any], stored_types: Mapping[str, str]) -> Architecture:
-    """The architecture of a model that no family declares. `stored_types` are those of the tensors not to be cast."""
-    architecture: Architecture = _ask("describe", config, stored_types)
+def trace(
+    config: Mapping[str, Any], stored: Mapping[str, tuple[str, tuple[int, ...]]], usual_type: str
+) -> Architecture:
+    """The architecture of a model that no family declares. `stored` has the type and shape of each stored tensor."""
+    few = {name: facts for name, facts in stored.items() if not re.search(r"\.experts\.[1-9]\d*\.", name)}
+    architecture: Architecture = _ask("describe", config, few, usual_type)
     return architecture
 
 

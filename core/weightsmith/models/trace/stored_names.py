@@ -1,74 +1,118 @@
-"""transformers renames some tensors as it loads them, and stacks experts. This is the way back to the files' names."""
+"""Finds which stored tensors each parameter of transformers' class is loaded from, by transformers' own rules."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
 
-from ...architecture import Module, Role, Span
-from ...errors import Refused
+from ...architecture import Module
 
-GATED_STACKS, PLAIN_STACKS = {"gate_up_proj", "down_proj"}, {"up_proj", "down_proj"}
-_EXPERT_ROLES: dict[str, Role] = {
-    **dict.fromkeys(("gate_proj", "w1"), "gate_proj"),
-    **dict.fromkeys(("up_proj", "w3"), "up_proj"),
-    **dict.fromkeys(("down_proj", "w2"), "down_proj"),
-}
+# The type and shape of each stored tensor. Of experts that are stored apart, only the first is listed.
+Stored = Mapping[str, tuple[str, tuple[int, ...]]]
+LATER_EXPERT = re.compile(r"\.experts\.[1-9]\d*\.")
+
+
+class Rearranged(Exception):
+    """transformers reshapes a parameter as it loads it, in a way that cannot be followed a layer at a time."""
 
 
 class StoredNames:
-    def __init__(self, model: Any, stored_types: Mapping[str, str]) -> None:
-        """`stored_types` has the commonest type under "", and by name each tensor that is stored in another."""
-        self._model, self._types = model, stored_types
-        self._state = state = {name: tensor.to("meta").clone() for name, tensor in model.state_dict().items()}
-        plain = {name: tensor for name, tensor in state.items() if tensor.ndim < 3}
-        found = [revert_weight_conversion(model, plain), *map(self._revert, state.keys() - plain.keys())]
-        stored = {id(tensor): name for reverted in found for name, tensor in reverted.items()}
-        self.renamed = {name: stored[id(tensor)] for name, tensor in state.items() if id(tensor) in stored}
+    def __init__(self, model: Any, stored: Stored, usual_type: str) -> None:
+        """Without `stored`, the files are taken to be those that transformers would save."""
+        self._model, self._usual_type = model, usual_type
+        self.state: dict[str, Tensor] = {name: tensor.to("meta").clone() for name, tensor in model.state_dict().items()}
+        self.stored = stored or {name: (usual_type, shape) for name, shape in self.saved_shapes.items()}
+        self._sources: dict[str, list[str]] = {}
+        self._operations: dict[str, list[Any]] = {}
+        rules = get_model_conversion_mapping(model)
+        self.converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+        self._follow([rule for rule in rules if isinstance(rule, loading.WeightRenaming)])
 
-    def _revert(self, name: str) -> dict[str, Tensor]:
-        if name.endswith(("up_proj", "down_proj")):  # two experts show the pattern, and hundreds would take long
-            small = self._state[name][:2]
-            reverted: dict[str, Tensor] = revert_weight_conversion(self._model, {name: small})
-            return {key: self._state[name] if value is small else value for key, value in reverted.items()}
-        return dict(revert_weight_conversion(self._model, {name: self._state[name]}))
+    def _follow(self, renamings: list[Any]) -> None:
+        prefix, found = self._model.base_model_prefix, []
+        by_pattern = {pattern: rule for rule in self.converters for pattern in rule.source_patterns}
+        for stored in sorted(self.stored, key=loading.dot_natural_key):
+            name, pattern = loading.rename_source_key(stored, renamings, self.converters, prefix, self.state)
+            if name not in self.state:
+                name, pattern = loading.rename_source_key(stored, [], [], prefix, self.state)
+            found.append((by_pattern[pattern].source_patterns.index(pattern) if pattern else 0, name, stored))
+            self._operations[name] = by_pattern[pattern].operations if pattern else []
+        for _, name, stored in sorted(found, key=lambda match: match[0]):
+            self._sources.setdefault(name, []).append(stored)
+
+    @cached_property
+    def _saved(self) -> dict[str, Tensor]:
+        """What transformers would save. Two experts show the pattern, and hundreds would take long."""
+        small = {name: t[:2] if t.ndim == 3 and ".experts." in name else t for name, t in self.state.items()}
+        whole = {id(small[name]): tensor for name, tensor in self.state.items()}
+        saved = loading.revert_weight_conversion(self._model, small)
+        return {name: whole.get(id(tensor), tensor) for name, tensor in saved.items() if not LATER_EXPERT.search(name)}
+
+    @property
+    def saved_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The tensors that transformers would save. A stack that it only transposes is given as the class has it."""
+        stacks = {
+            name.split(".layers.")[-1]: t for name, t in self.state.items() if t.ndim == 3 and ".experts." in name
+        }
+        return {name: tuple(stacks.get(name.split(".layers.")[-1], t).shape) for name, t in self._saved.items()}
+
+    @cached_property
+    def _usual_names(self) -> dict[str, str]:
+        saved = {id(tensor): name for name, tensor in self._saved.items()}
+        return {name: saved[id(tensor)] for name, tensor in self.state.items() if id(tensor) in saved}
+
+    def sources(self, name: str) -> list[str]:
+        """The stored tensors of a parameter. If the files lack it, that is its usual name, which is then missed."""
+        return self._sources.get(name) or ([self._usual_names[name]] if name in self._usual_names else [])
 
     def of(self, name: str) -> str:
-        if name not in self.renamed:
-            cause = f"transformers rearranges {name} as it loads it, which the general path cannot follow."
-            raise Refused(cause, "Use a tool that loads the whole model.")
-        return self.renamed[name]
+        """The one stored tensor that is a parameter as it is."""
+        if len(found := self.sources(name)) != 1 or self._operations.get(name):
+            raise Rearranged(f"transformers rearranges {name} as it loads it")
+        return found[0]
 
     def module(self, path: str) -> str:
         return self.of(f"{path}.weight").removesuffix(".weight")
 
-    def tensor(self, name: str, like: Tensor) -> Module:
+    def tensors(self, name: str) -> list[Module]:
+        """A parameter that is no linear or norm, as one module or as the parts that are stacked to give it."""
+        operations, like = self._operations.get(name), self.state[name]
+        if not operations:
+            return [self._tensor(name, self.of(name), tuple(like.shape))]
+        if not (len(operations) == 1 and isinstance(operations[0], loading.Concatenate) and operations[0].dim == 0):
+            raise Rearranged(f"transformers rearranges {name} as it loads it")
+        return self.as_stored(name)
+
+    def as_stored(self, name: str) -> list[Module]:
+        """The tensors that a parameter is made from, as the files have them, for copying them without running it."""
+        own = tuple(self.state[name].shape)
+        is_plain = not self._operations.get(name)
+        return [
+            self._tensor(name, stored, own if is_plain else self.stored[stored][1]) for stored in self.sources(name)
+        ]
+
+    def _tensor(self, name: str, stored: str, shape: tuple[int, ...]) -> Module:
         # A router's bias or a decay rate is tiny, and 16 bits would change which experts run or how long a state lasts.
-        stored = self.of(name)
+        like = self.state[name]
         is_small = like.ndim < 2 and not name.endswith(".weight")
-        kept = "F32" if is_small and self._types.get(stored, self._types.get("")) == "F32" else self.kept_type(name)
+        kept = "F32" if is_small and self._type(stored) == "F32" else self._kept_type(name, stored)
         kept = kept or (None if like.is_floating_point() else "I64")
-        return Module("other", stored, "tensor", runs_as=(name,), dimensions=tuple(like.shape), kept_type=kept)
+        return Module("other", stored, "tensor", runs_as=(name,), dimensions=shape, kept_type=kept)
 
-    def kept_type(self, name: str) -> str | None:
+    def is_kept_wide(self, name: str) -> bool:
+        return self._kept_type(name, self.of(name)) == "F32"
+
+    def _type(self, stored: str) -> str:
+        return self.stored[stored][0] if stored in self.stored else self._usual_type
+
+    def _kept_type(self, name: str, stored: str) -> str | None:
         """The type of a tensor that is not cast: it is stored in one of its own, or transformers keeps it wide."""
+        if self._type(stored) != self._usual_type:
+            return self._type(stored)
         wide = {*self._model._keep_in_fp32_modules, *self._model._keep_in_fp32_modules_strict}
-        is_wide = self._types.get("") == "F32" and any(re.search(part.replace("*", ".*"), name) for part in wide)
-        return self._types.get(self.of(name), "F32" if is_wide else None)
-
-    def experts(self, path: str, stacks: set[str]) -> Iterator[Module]:
-        """The matrices of a module that stacks experts which the files keep apart."""
-        count = len(self._state[f"{path}.down_proj"])
-        for stacked in sorted(stacks, reverse=True):
-            for stored, tensor in self._revert(f"{path}.{stacked}").items():
-                match = re.fullmatch(r"(.*)\.(\d+)\.(\w+)\.weight", stored)
-                if not match or match[3] not in _EXPERT_ROLES:
-                    self.of(f"{path}.{stacked}")
-                elif match[2] == "0":
-                    role = "gate_proj" if stacked == "up_proj" else _EXPERT_ROLES[match[3]]
-                    rows = (Span("whole", tensor.shape[0]),)
-                    columns = Span("fixed_intermediate" if role == "down_proj" else "whole", tensor.shape[1])
-                    for n in range(count):
-                        yield Module(role, f"{match[1]}.{n}.{match[3]}", "linear", rows, columns, expert=n)
+        is_wide = self._usual_type == "F32" and any(re.search(part.replace("*", ".*"), name) for part in wide)
+        return "F32" if is_wide else None

@@ -5,20 +5,21 @@ from math import prod
 from typing import Literal, NamedTuple
 
 from ...architecture import Block, Layer, Module
-from ...dtypes import DTYPE_BYTES, DTYPE_CODES, ceil_div
+from ...dtypes import DTYPE_BYTES, DTYPE_CODES
 from ...formats.catalogue import CACHE_FORMATS, FORMATS
 from ...formats.spec import BITS
 from ...hardware import GIB, card_named
 from ...models.declared.rank_form import rank_form
-from ...models.family import Config
 from ...recipe import Recipe
 from ...sources.model import Model
 from ...targets import TARGETS
+from ...targets.gpt_oss import only_experts
 from ...targets.layout import Request
 from ...targets.splitting import stages
 from ..mixing import loadable_mixes
 from ..patterns import excluded_linears
 from ..runtimes.load import Load
+from .kv_cache import layer_cache_bytes
 
 Verdict = Literal["fits", "tight", "too big"]
 USABLE_SHARE = 0.9  # of a card; TensorRT-LLM and SGLang take about this much by default, and vLLM takes more
@@ -63,13 +64,14 @@ def estimate_footprint(recipe: Recipe, model: Model) -> Footprint:
         return _mixed_footprint(recipe, model)
     architecture, weigher = model.architecture, _Weigher(recipe, model)
     dealt = stages(architecture.layers, min(recipe.pp, architecture.layers))
-    weights, cache = [0.0] * len(dealt), cache_bytes(recipe, model) / architecture.layers
+    weights, cache = [0.0] * len(dealt), _cache_bytes(recipe, model)
     for block in architecture.blocks():
         ends = 0 if block.kind in ("embeddings", "passthrough") else -1
         weights[next((n for n, layers in enumerate(dealt) if block.layer in layers), ends)] += weigher.block(block)
     reserve = _reserve(recipe, model)
     parts = (
-        Stage(own, round(held), round(cache * len(own)), reserve) for own, held in zip(dealt, weights, strict=True)
+        Stage(own, round(held), sum(cache[own.start : own.stop]), reserve)
+        for own, held in zip(dealt, weights, strict=True)
     )
     return Footprint(tuple(parts), card_named(recipe.gpu).memory if recipe.gpu else None)
 
@@ -99,13 +101,13 @@ def served_bytes(recipe: Recipe, model: Model) -> int:
 
 
 def cache_bytes(recipe: Recipe, model: Model) -> int:
-    """Of all layers, on one of the TP GPUs, with every request at full length. A sliding window would take less."""
-    architecture, config = model.architecture, Config(model.config)
-    values = 2 * ceil_div(architecture.kv_heads, recipe.tp) * architecture.head_size
-    if latent := config.count("kv_lora_rank", 0):  # compressed keys and values, which every GPU keeps whole
-        values = latent + config.count("qk_rope_head_dim", 0)
+    """The bytes of all layers' KV cache on one of the TP GPUs, under the recipe's load."""
+    return sum(_cache_bytes(recipe, model))
+
+
+def _cache_bytes(recipe: Recipe, model: Model) -> list[int]:
     width = BITS[CACHE_FORMATS[recipe.kv_cache].element] // 8 if recipe.kv_cache else _float_bytes(recipe)
-    return architecture.layers * values * width * prod(Load.of(recipe, model))
+    return layer_cache_bytes(model, Load.of(recipe, model), recipe.tp, width)
 
 
 def _float_bytes(recipe: Recipe) -> int:
@@ -127,6 +129,8 @@ class _Weigher:
         self._recipe, self._architecture = recipe, model.architecture
         excluded = excluded_linears(recipe.exclude, model.architecture)[0]
         self._request = Request(model.architecture, model.config, recipe, model.stores_head, excluded)
+        if recipe.target == "gpt-oss":
+            self._request = only_experts(self._request)
         self._known: dict[Layer, float] = {}
         form = rank_form(model.architecture)
         # Rank files say for themselves whether tables are split and shared. A server that splits as it loads does both.
@@ -156,6 +160,8 @@ class _Weigher:
 
     def _share(self, module: Module) -> float:
         tp = self._recipe.tp
+        if module.path.startswith(self._architecture.mtp_paths):  # they are loaded only without pipeline stages
+            return 1 / tp if self._recipe.pp == 1 else 0
         if module.kind == "table":
             return 1 / tp if self._splits_tables else 1
         if module.columns and module.columns.kind != "whole":

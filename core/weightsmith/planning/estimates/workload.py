@@ -89,6 +89,8 @@ class _Work:
     def layer(self, layer: Layer, *, verifies: bool) -> list[Phase]:
         (own, offloaded), recipe = self.weights(layer), self.recipe
         is_copied = recipe.format == "full_prec" and not self.batch
+        if not (self.batch or self.architecture.has_alternating_experts):  # one expert is held at a time
+            offloaded //= max(1, self.architecture.experts)
         phases = [(0, 40 * MIB) if is_copied else ((self.stored + 3) * own, (self.stored + 2) * offloaded)]
         if self.batch:
             widths = [

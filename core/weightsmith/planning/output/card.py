@@ -70,8 +70,8 @@ def _quality_table(quality: Quality | None) -> str:
     verdict = quality and (f"**Warning:** {quality.warning}" if quality.warning else quality.verdict)
     scores = {
         "KL from the source, per token": quality and f"{quality.kl:.4g}",
-        "Perplexity": quality and f"{quality.perplexity:.4g}, against the source's {quality.source_perplexity:.4g}",
-        "Same likeliest token": quality and f"{quality.top1:.1%} of {quality.tokens}",
+        f"{quality.headline[0] if quality else 'Perplexity':10}": quality and quality.headline[1],
+        "Same first choice": quality and f"{quality.top1:.1%} of {quality.tokens}",
         "Text": quality and ("weightsmith's built-in text" if quality.text == "builtin" else "the author's own text"),
     }
     rows = [f"| {key} | {value or 'not measured':{_CELL}.{_CELL}} |" for key, value in scores.items()]

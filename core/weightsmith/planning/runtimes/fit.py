@@ -37,6 +37,15 @@ class Fit:
         if body and self.model.architecture.experts and recipe.format in runtime.experts:
             targets, what = runtime.experts[recipe.plain_format], f"experts in {recipe.format}"
             body = body._replace(targets=targets) if targets else None
+        if body and FORMATS[recipe.plain_format].scheme:
+            is_gpt_oss = self.model.architecture.has_alternating_experts
+            targets = tuple(target for target in body.targets if (target == "gpt-oss") == is_gpt_oss)
+            what = f"gpt-oss's experts in {recipe.format}" if is_gpt_oss else what
+            body = (
+                body._replace(targets=targets, gpus=body.gpus.replace("W", "Y") if is_gpt_oss else body.gpus)
+                if targets
+                else None
+            )
         if recipe.format in self.family.unloadable.get(runtime.name, ()):
             body, what = None, f"{self.family.title} in {recipe.format}"
         needs: dict[str, Support | None] = {what: body}
@@ -99,13 +108,18 @@ class Fit:
         return f"tested with {runtime.title} {runtime.release}" if is_tested else "not tested"
 
     @property
+    def _is_listed(self) -> bool:
+        """Whether the runtime is known to have a traced model's class."""
+        return self.family.is_traced and self.runtime.lists(self.model.architecture.runnable.class_name)
+
+    @property
     def _takes_split_files(self) -> bool:
         return TARGETS[self.runtime.formats["full_prec"].targets[0]].is_split
 
     def _architecture_obstacles(self) -> Iterator[str]:
         family = self.family
         yield from speculative.heads_obstacles(self.model.architecture, takes_split_files=self._takes_split_files)
-        if self.runtime.has(family):
+        if self.runtime.has(family) or self._is_listed:
             return
         if not family.is_traced:
             yield f"has no {family.title} architecture"
@@ -138,10 +152,19 @@ class Fit:
         if is_quantized and not recipe.native and any(module.transposed for module in modules):
             yield f"cannot load {family.title}'s Conv1D layers quantized"
         finds_cache = any(place in ("self_attn.k_proj", "self_attn.qkv_proj") for m in modules for place in m.places)
+        finds_cache = finds_cache and all(architecture.caches)
+        if is_quantized and architecture.experts and architecture.runnable.expert_files == "stacked":
+            is_kept = architecture.has_alternating_experts or any(
+                ".experts." in path for path in excluded_linears(recipe.exclude, architecture)[0]
+            )
+            if not is_kept:
+                yield f"reads {family.title}'s experts only as stacks of floats"
         if recipe.kv_cache and (not finds_cache or "kv_cache" in family.unloadable.get(self.runtime.name, ())):
             yield f"does not apply a quantized KV cache to {family.title}"
-        if architecture.experts and any(
-            ".experts." in path for path in excluded_linears(recipe.exclude, architecture)[0]
+        if (
+            architecture.experts
+            and architecture.runnable.expert_files == "apart"
+            and any(".experts." in path for path in excluded_linears(recipe.exclude, architecture)[0])
         ):
             yield "cannot load experts in floats beside quantized ones"
 
@@ -162,11 +185,8 @@ class Fit:
 
     def cautions(self) -> Iterator[str]:
         title, gpu, capability = self.runtime.title, self.recipe.gpu, capability_of(self.recipe.gpu)
-        if self.family.is_traced:
-            yield (
-                f"No family is declared for {self.family.title}, so it takes the general path: its layers and "
-                f"linears were found from transformers' class. It is not known whether {title} loads the result."
-            )
+        if self.family.is_traced and not self._is_listed:
+            yield f"{title} is not known to have the {self.family.title} architecture, so it may not load the result."
         for what, support in self.needs.items():
             verdict = support.on(capability) if support and capability else "yes"
             if verdict == "weights only":

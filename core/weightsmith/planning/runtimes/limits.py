@@ -71,8 +71,7 @@ def _uses(feature: Feature, recipe: Recipe, architecture: Architecture, *, is_mi
         case "mix":
             return is_mix
         case "latent_attention":
-            paths = (module.path for module in architecture.layer_modules if module.path.endswith("kv_b_proj"))
-            return any(not any(matches(pattern, path) for pattern in recipe.exclude) for path in paths)
+            return architecture.has_latent_cache
 
 
 def _input_widths(recipe: Recipe, architecture: Architecture, *, only_experts: bool) -> Iterator[int]:
@@ -86,4 +85,4 @@ def _input_widths(recipe: Recipe, architecture: Architecture, *, only_experts: b
             kind, width = module.columns
             if kind == "intermediate" and architecture.intermediate_key:
                 width = round_up(width, group * recipe.tp)
-            yield width if kind == "whole" else width // recipe.tp
+            yield width if kind == "whole" else width // (recipe.tp // recipe.ep if module.is_routed else recipe.tp)

@@ -48,8 +48,6 @@ def choose_route(recipe: Recipe, model: Model) -> Route:
         ]
         reasons = " ".join(fit.obstacle or "" for fit in readers)
         route = Route(None, recipe.target, warnings=[f"No runtime is known to serve these files. {reasons}"])
-        if model.family.is_traced:
-            route.warnings.append(f"{model.family.title} takes the general path.")
     else:
         first = fits[allowed[0]]
         target = recipe.target or (first.targets or first.runtime.formats["full_prec"].targets)[0]

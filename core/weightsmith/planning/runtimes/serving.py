@@ -10,6 +10,11 @@ from .. import speculative
 from .load import Load
 from .support import RUNTIMES
 
+_AUTO_CLASSES = {
+    "logits": "AutoModelForCausalLM",
+    "embedding": "AutoModel",
+    "scores": "AutoModelForSequenceClassification",
+}
 _LOAD_IN_TRANSFORMERS = (
     "import sys, transformers; print(transformers.pipeline('text-generation', sys.argv[1])('Once upon a time'))"
 )
@@ -21,7 +26,8 @@ def serving_command(runtime: RuntimeName | None, recipe: Recipe, model: Model, f
         return None
     facts = RUNTIMES[runtime]
     if facts.is_transformers:
-        return f'python -c "{_LOAD_IN_TRANSFORMERS}" {shlex.quote(folder)}'
+        code = _LOAD_IN_TRANSFORMERS.replace("AutoModelForCausalLM", _AUTO_CLASSES[model.architecture.output])
+        return f'python -c "{code}" {shlex.quote(folder)}'
     if model.architecture.stands_alone:  # an adapter's base model is in the checkpoint
         recipe = recipe.model_copy(update={"base_model": None})
     base = "PATH_OF_BASE_MODEL" if checksum_in(recipe.base_model) else recipe.base_model
@@ -38,6 +44,9 @@ def _settings(recipe: Recipe, model: Model, folder: str) -> dict[Any, object]:
     return {
         "tp": recipe.tp > 1 and recipe.tp,
         "pp": recipe.pp > 1 and recipe.pp,
+        "ep": recipe.ep > 1 and recipe.ep,
+        "mtp": model.architecture.mtp_paths and recipe.pp == 1,
+        "embedding": model.architecture.output != "logits",
         # The servers refuse to start with more than the model's own limit.
         "context_length": min(Load.of(recipe, model).context_length, model.positions),
         "concurrency": recipe.concurrency,

@@ -27,7 +27,20 @@ GENERATIONS = {
 Verdict = Literal["yes", "no", "weights only", "unknown"]
 _VERDICTS: dict[str, Verdict] = {"Y": "yes", "N": "no", "W": "weights only", "?": "unknown"}
 _FILE = Path(__file__).with_name("runtimes.toml")
-Flag = Literal["tp", "pp", "context_length", "concurrency", "kv_cache", "draft", "extra_heads", "remote_code"]
+_CLASSES = Path(__file__).with_name("classes.toml")
+Flag = Literal[
+    "tp",
+    "pp",
+    "context_length",
+    "concurrency",
+    "kv_cache",
+    "draft",
+    "extra_heads",
+    "remote_code",
+    "ep",
+    "mtp",
+    "embedding",
+]
 
 
 def generation_of(capability: int | None) -> str | None:
@@ -86,6 +99,10 @@ class Runtime:
 
     def has(self, family: Family) -> bool:
         return self.families.get(family.name, self.name in family.runtimes)
+
+    def lists(self, class_name: str | None) -> bool:
+        """Whether it is known to have a model class of that name."""
+        return self.is_transformers or class_name in table(_CLASSES, "classes", tuple[str, ...]).get(self.name, ())
 
     @property
     def is_transformers(self) -> bool:
