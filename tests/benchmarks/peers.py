@@ -1,6 +1,6 @@
 """Quantize a whole model with another tool, on given tokens.
 
-    peers.py {modelopt,auto-round,llm-compressor} MODEL FORMAT GROUP_SIZE TOKENS.jsonl OUTPUT [DEVICE]
+    peers.py {modelopt,auto-round,llm-compressor,llm-compressor-awq} MODEL CASE GROUP_SIZE TOKENS.jsonl OUTPUT [DEVICE]
     peers.py load-split-save MODEL OUTPUT
 
 With DEVICE, the model computes in the type that is fastest there; without, in float32 on the CPU, for the best quality.
@@ -11,21 +11,37 @@ import copy
 import json
 import sys
 from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-PRESETS = {
-    "fp8": "FP8_DEFAULT_CFG",
-    "fp8_dynamic": "FP8_PER_CHANNEL_PER_TOKEN_CFG",
-    "mxfp8": "MXFP8_DEFAULT_CFG",
-    "nvfp4": "NVFP4_DEFAULT_CFG",
-    "int8_wo": "INT8_WEIGHT_ONLY_CFG",
-    "int4_wo": "INT4_BLOCKWISE_WEIGHT_ONLY_CFG",
-    "int8_sq": "INT8_SMOOTHQUANT_CFG",
-    "int4_awq": "INT4_AWQ_CFG",
-    "w4a8_awq": "W4A8_AWQ_BETA_CFG",
+
+class Case(NamedTuple):
+    """What each peer calls one way of storing weights, or None if it does not write it."""
+
+    modelopt: str | None
+    llm_compressor: str | None
+    auto_round: dict | None = None
+
+
+WEIGHT_ONLY = {"act_bits": 16, "act_data_type": "float"}
+CASES = {
+    "int4_awq": Case("INT4_AWQ_CFG", "W4A16", {"scheme": "W4A16", "sym": True}),
+    "int4_awq+zero-point": Case(None, "W4A16_ASYM", {"scheme": "W4A16", "sym": False}),
+    "nvfp4_wo": Case("W4A16_NVFP4_CFG", "NVFP4A16", {"scheme": "NVFP4"} | WEIGHT_ONLY),
+    "nvfp4": Case("NVFP4_DEFAULT_CFG", "NVFP4", {"scheme": "NVFP4"}),
+    "mxfp4+weight-only": Case(None, "MXFP4A16", {"scheme": "MXFP4"} | WEIGHT_ONLY),
+    "mxfp4": Case(None, "MXFP4", {"scheme": "MXFP4"}),
+    "fp8": Case("FP8_DEFAULT_CFG", "FP8"),
+    "fp8_dynamic": Case("FP8_PER_CHANNEL_PER_TOKEN_CFG", "FP8_DYNAMIC"),
+    "mxfp8": Case("MXFP8_DEFAULT_CFG", None),
+    "int8_sq": Case("INT8_SMOOTHQUANT_CFG", "W8A8"),
+    "int8_wo": Case("INT8_WEIGHT_ONLY_CFG", "W8A16"),
+    "int4_wo": Case("INT4_BLOCKWISE_WEIGHT_ONLY_CFG", None),
+    "w4a8_awq": Case("W4A8_AWQ_BETA_CFG", None),
 }
 NEEDS_NO_TEXT = {"fp8_dynamic", "mxfp8", "int8_wo", "int4_wo"}
 
@@ -33,7 +49,7 @@ NEEDS_NO_TEXT = {"fp8_dynamic", "mxfp8", "int8_wo", "int4_wo"}
 def modelopt_preset(format_name, group_size):
     import modelopt.torch.quantization as mtq
 
-    preset = copy.deepcopy(getattr(mtq, PRESETS[format_name]))
+    preset = copy.deepcopy(getattr(mtq, CASES[format_name].modelopt))
     for entry in preset["quant_cfg"]:
         settings = entry.get("cfg") or []
         for stage in settings if isinstance(settings, list) else [settings]:
@@ -67,16 +83,14 @@ def turn_back_conv1d(path):
     path.with_suffix(".turned").replace(path)
 
 
-def run_auto_round(model, model_id, group_size, samples, output):
+def run_auto_round(model, model_id, case, group_size, samples, output):
     from auto_round import AutoRound
 
     count, length = samples.shape
     tuner = AutoRound(
         model,
         AutoTokenizer.from_pretrained(model_id),
-        scheme="W4A16",
-        group_size=group_size,
-        sym=True,
+        **CASES[case].auto_round | ({"group_size": group_size} if case.startswith("int4") else {}),
         iters=200,
         batch_size=2,
         nsamples=count,
@@ -85,6 +99,9 @@ def run_auto_round(model, model_id, group_size, samples, output):
         device_map="cpu",
         amp=False,
     )
+    if case in ("nvfp4", "mxfp4"):  # whose files say how the activations are rounded
+        tuner.quantize_and_save(str(output), format="llm_compressor")
+        return
     tuned, _ = tuner.quantize()
     # The rounded weights as floats: the same numbers that its packed formats hold.
     weights = {name: value.detach().float().contiguous() for name, value in tuned.named_parameters()}
@@ -93,18 +110,27 @@ def run_auto_round(model, model_id, group_size, samples, output):
     tuned.config.save_pretrained(output)
 
 
-def run_llm_compressor(model, format_name, group_size, samples, output):
+def run_llm_compressor(model, case, group_size, samples, output, *, uses_awq):
+    """With the modifiers that its examples use: GPTQ or AWQ at 4 bits, and SmoothQuant with GPTQ for W8A8."""
     from compressed_tensors.quantization import preset_name_to_scheme
     from llmcompressor import oneshot
-    from llmcompressor.modifiers.quantization import GPTQModifier, QuantizationModifier
+    from llmcompressor.modifiers.gptq import GPTQModifier
+    from llmcompressor.modifiers.quantization import QuantizationModifier
+    from llmcompressor.modifiers.transform import AWQModifier, SmoothQuantModifier
     from torch.utils.data import DataLoader
 
-    if format_name == "int4_awq":
-        scheme = preset_name_to_scheme("W4A16", ["Linear"])
+    scheme = preset_name_to_scheme(CASES[case].llm_compressor, ["Linear"])
+    if case.startswith("int4"):
         scheme.weights.group_size = group_size
-        recipe = GPTQModifier(config_groups={"group_0": scheme}, ignore=["lm_head"])
+    settings = {"config_groups": {"group_0": scheme}, "ignore": ["lm_head", "re:.*router.*"]}
+    if uses_awq:
+        recipe = [AWQModifier(), QuantizationModifier(**settings)]
+    elif case == "int8_sq":
+        recipe = [SmoothQuantModifier(smoothing_strength=0.8), GPTQModifier(**settings)]
     else:
-        recipe = QuantizationModifier(targets="Linear", scheme=format_name.upper(), ignore=["lm_head"])
+        recipe = [GPTQModifier(**settings) if scheme.weights.num_bits == 4 else QuantizationModifier(**settings)]
+    if not torch.cuda.is_available():  # its AWQ pins memory, which fails without a GPU
+        mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor).start()
     batches = DataLoader([{"input_ids": row} for row in samples.cpu()], batch_size=4)
     oneshot(model=model, processor=object(), dataset=batches, recipe=recipe)
     model.save_pretrained(output, save_compressed=True)
@@ -139,10 +165,10 @@ def main(peer, model_id, format_name, group_size, tokens, output, device=None):
     if peer == "modelopt":
         with torch.no_grad():
             run_modelopt(model.to(device), format_name, int(group_size), samples.to(device), Path(output))
-    elif peer == "llm-compressor":
-        run_llm_compressor(model, format_name, int(group_size), samples, Path(output))
+    elif peer.startswith("llm-compressor"):
+        run_llm_compressor(model, format_name, int(group_size), samples, Path(output), uses_awq=peer.endswith("awq"))
     else:
-        run_auto_round(model, model_id, int(group_size), samples, Path(output))
+        run_auto_round(model, model_id, format_name, int(group_size), samples, Path(output))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Size, time and quality of every format, beside ModelOpt's presets and auto-round on the same tokens.
+"""The KL of each format from the written files, beside ModelOpt, llm-compressor and auto-round on the same tokens.
 
 Every conversion and score is kept in the work folder, so the same command goes on where it stopped.
 """
@@ -8,85 +8,91 @@ import json
 import sys
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import product
 from pathlib import Path
+from statistics import fmean
 
 import texts
-from peers import NEEDS_NO_TEXT, PRESETS
+from peers import CASES, NEEDS_NO_TEXT
+from picture import draw
 from processes import measure
 from scoring import Scorer
 
-import weightsmith
-
-MODELS = {"SmolLM2": ("HuggingFaceTB/SmolLM2-135M-Instruct", 64), "GPT-2": ("openai-community/gpt2", 128)}
-AS_SERVED = "ModelOpt, as served"  # the same files, after the runtime has fused their linears
-TOOLS = ("ModelOpt", AS_SERVED, "weightsmith", "auto-round")
-CALIBRATIONS = ("none", "builtin", "wikitext")
-HEADER = (
-    "Format | Calibration | Tool | MiB | CPU s | Peak MiB | KL, prose | KL, code | Share of ModelOpt's | "
-    "Perplexity | Top-1 %"
-)
+MODELS = {
+    "SmolLM2-135M": ("HuggingFaceTB/SmolLM2-135M-Instruct", 64),
+    "SmolLM2-360M": ("HuggingFaceTB/SmolLM2-360M-Instruct", 64),
+    "GPT-2": ("openai-community/gpt2", 128),
+    "Granite": ("ibm-granite/granite-3.1-1b-a400m-instruct", 128),
+}
+OURS, OUR_GPTQ = "weightsmith", "weightsmith-gptq"
+PEERS = ("modelopt", "llm-compressor", "llm-compressor-awq", "auto-round")
+TARGETS = {"int4_awq": 0.7, "nvfp4": 0.8, "nvfp4_wo": 0.8, "mxfp4": 0.8}  # shares of the best peer's KL; otherwise 1
+HEADER = "Format | Tool | Seeds | CPU s | Peak MiB | KL, prose | KL, code | Share of the best peer's | Target"
 
 
 @dataclass(frozen=True)
 class Run:
     model: str
-    format: str
-    calibration: str
+    case: str
     tool: str
+    seed: int
     options: argparse.Namespace
 
     @property
-    def applies(self):
-        if self.tool == "auto-round":
-            return bool(self.options.auto_round) and (self.format, self.calibration) == ("int4_awq", "wikitext")
-        if self.tool == AS_SERVED and (self.format, self.model) != ("fp8", "SmolLM2"):
-            return False
-        return (self.calibration == "none") == (self.format in NEEDS_NO_TEXT)
+    def format(self):
+        return self.case.partition("+")[0]
 
     @property
-    def maker(self):
-        return self.tool.partition(",")[0]
+    def applies(self):
+        case, is_int4 = CASES[self.case], self.format == "int4_awq"
+        if self.seed and self.format in NEEDS_NO_TEXT:
+            return False
+        return {
+            "modelopt": case.modelopt and self.model != "Granite",  # whose stacked experts it leaves in floats
+            "llm-compressor": case.llm_compressor,
+            "llm-compressor-awq": is_int4 and self.model.startswith("SmolLM2"),
+            "auto-round": case.auto_round,
+            OUR_GPTQ: self.format in TARGETS,
+        }.get(self.tool, True)
 
     @property
     def folder(self):
-        return self.options.work / f"{self.model}-{self.format}-{self.calibration}-{self.maker}"
+        """weightsmith has one MXFP4, which older GPUs serve without rounding the activations."""
+        case = "mxfp4" if self.format == "mxfp4" and self.tool.startswith(OURS) else self.case
+        return self.options.work / f"{self.model}-{case}-{self.tool}-{self.seed}"
+
+    @property
+    def is_done(self):
+        return self.folder.with_name(f"{self.folder.name}.json").exists()
 
     def tokens_file(self):
-        name = "builtin" if self.calibration == "none" else self.calibration
-        path = self.options.work / f"{self.model}-{name}.jsonl"
+        path = self.options.work / f"{self.model}-{self.seed}.jsonl"
         if not path.exists():
-            windows = texts.calibration_tokens(MODELS[self.model][0], name, self.options.wikitext)
+            windows = texts.calibration_tokens(MODELS[self.model][0], self.seed, self.options.wikitext)
             path.write_text("".join(json.dumps({"input_ids": window}) + "\n" for window in windows))
         return path
 
     def command(self):
         (model_id, group_size), tokens = MODELS[self.model], self.tokens_file()
-        if self.tool != "weightsmith":
-            python = self.options.auto_round if self.tool == "auto-round" else sys.executable
-            script = Path(__file__).with_name("peers.py")
-            return [python, script, self.maker.lower(), model_id, self.format, group_size, tokens, self.folder]
-        windows = [json.loads(line)["input_ids"] for line in tokens.read_text().splitlines()]
+        if self.tool in PEERS:
+            own = self.options.environments / self.tool.removesuffix("-awq") / "bin/python"
+            python, script = sys.executable if self.tool == "modelopt" else own, Path(__file__).with_name("peers.py")
+            return [python, script, self.tool, model_id, self.case, group_size, tokens, self.folder]
         return [
-            *(Path(sys.executable).with_name("weightsmith"), "convert", model_id, "-o", self.folder, "--no-verify"),
-            *("--target", "modelopt", "--format", self.format, "--group-size", group_size, "--calib", tokens),
-            *("--calib-samples", len(windows), "--calib-length", len(windows[0])),
-            *("--dtype", "float32"),  # as the peers' files have it
+            *(Path(sys.executable).with_name(OURS), "convert", model_id, "-o", self.folder, "--no-verify"),
+            *("--format", self.format, "--group-size", group_size, "--target", "compressed-tensors"),
+            *("--calib", tokens, "--calib-samples", 16, "--calib-length", 256),
+            *(["--zero-point"] if self.case.endswith("zero-point") else []),
+            *(["--method", "gptq"] if self.tool == OUR_GPTQ else []),
         ]
 
-    @property
-    def mebibytes(self):
-        """With the unquantized tensors in 16 bits, as users get them."""
-        model_id, group_size = MODELS[self.model]
-        recipe = weightsmith.Recipe(model=model_id, target="modelopt", format=self.format, group_size=group_size)
-        return weightsmith.plan(recipe).weight_bytes / 2**20
-
     def scores(self):
-        fuses = self.tool == AS_SERVED
-        record = self.folder / ("served-scores.json" if fuses else "scores.json")
+        record = self.folder / f"scores-{self.case}.json"
         if not record.exists():
-            judge = scorer(self.model, self.options.wikitext)
-            model = judge.load(self.folder, self.format, MODELS[self.model][1], fuses=fuses)
+            judge, group_size = scorer(self.model, self.options.wikitext), MODELS[self.model][1]
+            rounds = not self.case.endswith("weight-only")
+            model = judge.load(
+                self.folder, self.format, group_size, fuses=self.case == "fp8", rounds_activations=rounds
+            )
             record.write_text(json.dumps(judge.score(model)))
         return json.loads(record.read_text())
 
@@ -97,41 +103,62 @@ def scorer(model, wikitext):
     return Scorer(model_id, texts.scored_tokens(model_id, wikitext))
 
 
-def table_row(run, cost, scores, modelopt):
-    shares = [f"{scores[text]['kl'] / modelopt[text]['kl']:.2f}" for text in scores] if modelopt else []
-    cells = (
-        *(f"`{run.format}`", run.calibration, run.tool, f"{run.mebibytes:.0f}" if run.tool == "weightsmith" else ""),
-        *(f"{cost['cpu_seconds']:.0f}", f"{cost['peak_mib']:.0f}"),
-        *(f"{score['kl']:.4f}" for score in scores.values()),
-        *(", ".join(shares), f"{scores['prose']['perplexity']:.2f}", f"{100 * scores['prose']['top1']:.1f}"),
-    )
-    return f"| {' | '.join(cells)} |"
+def result(runs):
+    """One tool's figures, as the mean over its seeds."""
+    costs, scores = [measure(run.command(), run.folder) for run in runs], [run.scores() for run in runs]
+    figures = {key: fmean(cost[key] for cost in costs) for key in ("cpu_seconds", "peak_mib")}
+    return figures | {"seeds": len(runs), "kl": [fmean(score[text]["kl"] for score in scores) for text in scores[0]]}
+
+
+def table_rows(case, results):
+    peers = [found["kl"] for tool, found in results.items() if tool in PEERS]
+    best, target = [min(values) for values in zip(*peers, strict=True)], TARGETS.get(case.partition("+")[0], 1)
+    for tool, found in results.items():
+        shares = [ours / theirs for ours, theirs in zip(found["kl"], best, strict=False)] if tool not in PEERS else []
+        verdict = (
+            f"{target}: {'met' if round(max(shares), 2) <= target else 'missed'}" if shares and tool == OURS else ""
+        )
+        cells = (
+            *(f"`{case}`", tool, str(found["seeds"]), f"{found['cpu_seconds']:.0f}", f"{found['peak_mib']:.0f}"),
+            *(f"{kl:.4f}" for kl in found["kl"]),
+            *(", ".join(f"{share:.2f}" for share in shares), verdict),
+        )
+        yield f"| {' | '.join(cells)} |"
 
 
 def arguments():
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, choices in (("models", MODELS), ("formats", PRESETS), ("calibrations", CALIBRATIONS), ("tools", TOOLS)):
+    for name, choices in (("models", MODELS), ("formats", CASES), ("tools", (*PEERS, OUR_GPTQ, OURS))):
         parser.add_argument(f"--{name}", nargs="+", choices=list(choices), default=list(choices))
+    parser.add_argument("--seeds", type=int, default=1, help="how many sets of calibration windows")
     parser.add_argument("--wikitext", help="a folder with *valid*.txt and *test*.txt, instead of the Hub's dataset")
-    parser.add_argument("--auto-round", metavar="PYTHON", help="a Python that has auto-round; without it, no such rows")
+    parser.add_argument("--environments", type=Path, default=Path(".bench"), help="the folder of the peers' Pythons")
     parser.add_argument("--work", type=Path, default=Path(".bench"))
     parser.add_argument("--convert-only", action="store_true", help="leave the scoring to a later run")
+    parser.add_argument("--finished", action="store_true", help="convert nothing, and show the runs that are there")
+    parser.add_argument("--picture", type=Path, help="also draw the first model's 4-bit rows into this SVG file")
     return parser.parse_args()
 
 
 def main():
-    options = arguments()
+    options, drawn = arguments(), {}
     options.work.mkdir(exist_ok=True)
     for model in options.models:
         print(f"\n### {model}\n\n| {HEADER} |\n|{'---|' * (HEADER.count('|') + 1)}", flush=True)
-        for format_name, calibration in product(options.formats, options.calibrations):
-            runs = [Run(model, format_name, calibration, tool, options) for tool in TOOLS if tool in options.tools]
-            modelopt = None
-            for run in (run for run in runs if run.applies):
-                cost = measure(run.command(), run.folder)
-                if not options.convert_only:
-                    print(table_row(run, cost, run.scores(), modelopt), flush=True)
-                    modelopt = run.scores() if run.tool == "ModelOpt" else modelopt
+        for case in options.formats if model == "SmolLM2-135M" else {"int4_awq"} & set(options.formats):
+            results = {}
+            for tool in options.tools:
+                runs = [Run(model, case, tool, seed, options) for seed in range(options.seeds)]
+                runs = [run for run in runs if run.applies and (run.is_done or not options.finished)]
+                for run in runs:
+                    measure(run.command(), run.folder)
+                if runs and not options.convert_only:
+                    results[tool] = result(runs)
+            print(*table_rows(case, results), sep="\n", end="\n" if results else "", flush=True)
+            if model == options.models[0] and case.partition("+")[0] in TARGETS and results:
+                drawn[case] = results
+    if options.picture:
+        options.picture.write_text(draw(options.models[0], drawn))
 
 
 if __name__ == "__main__":

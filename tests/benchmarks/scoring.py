@@ -1,16 +1,18 @@
-"""Score any tool's files in ModelOpt's layout: transformers runs the whole model with the numbers in them."""
+"""Score any tool's files. transformers runs the whole model, and loads it too unless it is in ModelOpt's layout."""
 
 import copy
 from functools import partial
 
 import torch
+from compressed_tensors.compressors import PackedQuantizationCompressor
+from compressed_tensors.quantization import QuantizationScheme
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, CompressedTensorsConfig
 from transformers.pytorch_utils import Conv1D
 
 from weightsmith.formats.catalogue import FORMATS
 from weightsmith.formats.packing import unpack_fp4, unpack_row_pairs
-from weightsmith.formats.quantize import dequantize, nearest, round_activations
+from weightsmith.formats.quantize import dequantize, fake_quantize, nearest
 
 
 class Scorer:
@@ -32,7 +34,45 @@ class Scorer:
             scores[name] = {"kl": float(kl), "perplexity": float(loss.exp()), "top1": float(top1)}
         return scores
 
-    def load(self, folder, format_name, group_size, *, fuses=False):
+    def load(self, folder, format_name, group_size, *, fuses=False, rounds_activations=True):
+        folder = next(folder.rglob("config.json")).parent
+        if (folder / "hf_quant_config.json").exists():
+            return self._from_modelopt(folder, format_name, group_size, fuses)
+        config = AutoConfig.from_pretrained(folder)
+        if not hasattr(config, "quantization_config"):
+            return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+        if hasattr(config, "transformers_weights"):
+            return self._with_experts_stacked(folder)
+        for group in () if rounds_activations else config.quantization_config["config_groups"].values():
+            group["input_activations"] = None
+        unpacked = CompressedTensorsConfig(run_compressed=False)
+        model = AutoModelForCausalLM.from_pretrained(folder, config=config, quantization_config=unpacked)
+        return model.float().requires_grad_(False)
+
+    def _with_experts_stacked(self, folder):
+        """Weight-only files that transformers cannot load: compressed-tensors unpacks them, and they are restacked."""
+        config = AutoConfig.from_pretrained(folder)
+        (group,) = config.quantization_config["config_groups"].values()
+        scheme, stored = QuantizationScheme(**group), {}
+        for file in folder.glob("*.safetensors"):
+            stored |= load_file(file)
+        for path in [name.removesuffix(".weight_packed") for name in stored if name.endswith(".weight_packed")]:
+            fields = {name.rpartition(".")[2]: stored.pop(name) for name in list(stored) if is_field(name, path)}
+            stored[f"{path}.weight"] = PackedQuantizationCompressor.decompress(fields, scheme)["weight"]
+        for path in {name.partition(".experts.")[0] + ".experts" for name in stored if ".experts.0." in name}:
+            experts = [f"{path}.{number}" for number in range(config.num_local_experts)]
+            gate, up, down = (
+                torch.stack([stored.pop(f"{expert}.{role}_proj.weight") for expert in experts])
+                for role in ("gate", "up", "down")
+            )
+            stored |= {f"{path}.gate_up_proj": torch.cat((gate, up), 1), f"{path}.down_proj": down}
+        model, found = type(self.source).from_pretrained(
+            None, config=self.source.config, state_dict=stored, dtype=torch.float32, output_loading_info=True
+        )
+        assert not (found["missing_keys"] or found["unexpected_keys"]), found
+        return model.requires_grad_(False)
+
+    def _from_modelopt(self, folder, format_name, group_size, fuses):
         model, stored = copy.deepcopy(self.source), load_file(folder / "model.safetensors")
         if fuses:
             round_again_under_shared_scales(stored)
@@ -77,4 +117,4 @@ def install(linear, scheme, fields):
 
 def served_input(scheme, fields, linear, arguments):
     inputs = arguments[0] * fields.get("pre_quant_scale", 1)
-    return round_activations(scheme.inputs, inputs, fields.get("input_scale")) if scheme.inputs else inputs
+    return fake_quantize(scheme.inputs, inputs, fields.get("input_scale")) if scheme.inputs else inputs

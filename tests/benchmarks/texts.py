@@ -7,13 +7,7 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer
 
-from weightsmith import Recipe
-from weightsmith.data.documents import builtin_documents
-from weightsmith.data.origin import DEFAULT_LENGTH, DEFAULT_SAMPLES
-from weightsmith.data.samples import Packer
-from weightsmith.sources.opening import open_model
-
-# The Gram method's constants were tuned on other modules, and on the half of WikiText's validation split that
+# The methods' constants were tuned on other modules, and on the half of WikiText's validation split that
 # calibration leaves alone.
 SCORED_MODULES = ("argparse", "shutil", "statistics", "tarfile")
 
@@ -37,14 +31,10 @@ def spread(tokens, count, length):
     return torch.stack([tokens[index * step :][:length] for index in range(count)])
 
 
-def calibration_tokens(model_id, name, folder):
-    if name == "builtin":
-        documents = builtin_documents("calibration")
-        return (
-            Packer(open_model(Recipe(model=model_id))).draw(documents, name, DEFAULT_SAMPLES, DEFAULT_LENGTH, 0).windows
-        )
+def calibration_tokens(model_id, seed, folder):
+    """16 x 256 tokens, spread over the first half of the validation text. Each seed takes other windows."""
     tokens = encoded(model_id, wikitext("valid", folder))
-    return spread(tokens[: len(tokens) // 2], 16, 256).tolist()
+    return spread(tokens[256 * seed : len(tokens) // 2 + 256 * seed], 16, 256).tolist()
 
 
 def code_tokens(model_id, modules):
