@@ -75,12 +75,16 @@ recipe = _together(
     click.option("--gpu", metavar="NAME", help="The GPU that will serve it, such as H100 or sm89."),
     click.option("--tp", metavar="N", help="Tensor parallel: split each layer over N GPUs."),
     click.option("--pp", metavar="N", help="Pipeline parallel: deal the layers out to N stages."),
-    click.option("--ep", metavar="N", help="Expert parallel, in rank files: deal the experts out to N of the TP GPUs."),
+    click.option("--ep", metavar="N", help="Expert parallel: deal the experts out to N of the TP GPUs."),
     _switch("--native", "Write a remote-code model under the architecture of transformers that computes the same."),
     click.option("--context-length", metavar="N", help="Tokens in a request, for the estimate of serving memory."),
     click.option("--concurrency", metavar="N", help="Requests served at once, for that estimate."),
     _choice("--dtype", "The type of what is not quantized"),
     click.option("--group-size", metavar="N", help="Weights for each INT4 scale. Default: the largest that fits."),
+    _switch("--zero-point", "Give integer weights zero points, which lose less than symmetric scales alone."),
+    click.option(
+        "--layer-format", metavar="PATTERN=FORMAT", multiple=True, help="Give these linears another format. Repeatable."
+    ),
     _choice("--method", "How to calibrate, where gptq is GPTQ with AWQ-style scaling"),
     click.option("--alpha", metavar="X", help="SmoothQuant's strength, from 0 to 1. Default: searched."),
     _choice("--smoothquant-form", "What int8_sq's scales cover"),
@@ -89,7 +93,9 @@ recipe = _together(
     click.option("--exclude", metavar="PATTERN", multiple=True, help="Leave these linears unquantized. Repeatable."),
     click.option("--scales", metavar="FILE", help="Precomputed FP8 input and KV scales, in place of calibration."),
     click.option("--min-input-scale", metavar="X", help="A floor under static input scales. Squared ReLU gets 0.01."),
-    click.option("--base-model", metavar="MODEL", help="The model that an EAGLE-3 draft was trained for."),
+    click.option(
+        "--base-model", metavar="MODEL", help="The model that a LoRA adapter or an EAGLE-3 draft was trained for."
+    ),
     click.option("--base-revision", metavar="REV", help="A branch, tag or commit of that model."),
     click.option("--medusa", metavar="MODEL", help="Merge these Medusa heads into the rank files."),
     click.option("--medusa-revision", metavar="REV", help="A branch, tag or commit of those heads."),
@@ -119,6 +125,8 @@ recipe = _together(
     click.option("--max-memory", metavar="SIZE", help="The most of the device's memory to use, such as 20GiB."),
     _switch("--discard-shards", "Keep only the downloaded files that are in use, for a model larger than the disk."),
     _switch("--no-verify", "Skip comparing the result with the source."),
+    click.option("--verify-tokens", metavar="N", help="How many tokens to compare the result with the source on."),
+    click.option("--max-kl", metavar="X", help="Fail, and keep the files aside, if the KL from the source is higher."),
     click.option("--save-recipe", metavar="FILE", help="Also save these choices as a recipe."),
 )
 

@@ -4,11 +4,28 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
 
 from .dtypes import DtypeName
 from .errors import Problem, Refused, nearest
-from .formats.catalogue import FORMATS, SPELLINGS, CacheFormatName, FormatChoice, FormatName, SmoothQuantForm
+from .formats.catalogue import (
+    ASYMMETRIC_SPELLINGS,
+    FORMATS,
+    SPELLINGS,
+    CacheFormatName,
+    FormatChoice,
+    FormatName,
+    SmoothQuantForm,
+)
 from .formats.methods import METHODS, MethodName
 from .wording import listed
 
@@ -28,10 +45,17 @@ class Defaults(NamedTuple):
 
     runtimes: tuple[RuntimeName, ...]  # the first of these that loads the model and format is taken
     targets: Mapping[RuntimeName, TargetName]  # where this version prefers another than the runtime table does
+    widens_exclusions: bool = False  # to the linears that a runtime fuses with those named; otherwise that is refused
+    later: frozenset[str] = frozenset()  # the methods and formats that it takes only where they are named
 
 
 _DEFAULTS = {
-    1: Defaults(("trtllm", "vllm", "trtllm-engine"), {"vllm": "modelopt", "sglang": "modelopt"}),
+    1: Defaults(
+        ("trtllm", "vllm", "trtllm-engine"),
+        {"vllm": "modelopt", "sglang": "modelopt"},
+        widens_exclusions=True,
+        later=frozenset({"fisher", "nvfp4_wo", "fp8_block"}),
+    ),
     2: Defaults(("vllm", "trtllm", "trtllm-engine"), {}),
 }
 
@@ -60,20 +84,39 @@ def choices_of(key: str) -> tuple[str, ...]:
 
 
 def _one_of(key: str) -> BeforeValidator:
-    """A validator that takes one of the key's names in any letter case, with `-` or `_`, or by another spelling."""
+    return BeforeValidator(_chooser(key))
+
+
+def _chooser(key: str) -> Callable[[object], object]:
+    """A function that takes one of the key's names in any letter case, with `-` or `_`, or by another spelling."""
 
     def choose(value: object) -> object:
         by_spelling = {name.replace("-", "_"): name for name in choices_of(key)}
         spelling = str(value).strip().lower().replace("-", "_")
-        if found := by_spelling.get(SPELLINGS.get(spelling, spelling)):
+        if found := by_spelling.get(spelling) or by_spelling.get(SPELLINGS.get(spelling, "")):
             return found
+        if (symmetric := ASYMMETRIC_SPELLINGS.get(spelling)) in by_spelling:
+            raise ValueError(f"Use {symmetric} here, and add --zero-point, which holds for all integer weights")
         if spelling == "none":
             return None
         close = nearest(spelling, by_spelling)
         hint = f"Did you mean {by_spelling[close]}? " if close else ""
         raise ValueError(f"{hint}Use {listed(by_spelling.values())}")
 
-    return BeforeValidator(choose)
+    return choose
+
+
+def _format_rules(value: object) -> object:
+    """Gives each rule of `layer_format` as PATTERN=FORMAT. A recipe may also list them as a mapping."""
+    if isinstance(value, Mapping):
+        value = [f"{pattern}={name}" for pattern, name in value.items()]
+    rules = [value] if isinstance(value, str) else value
+    if not isinstance(rules, list | tuple):
+        return value
+    pairs = [str(rule).rpartition("=")[::2] for rule in rules]
+    if not all(pattern.strip() for pattern, _ in pairs):
+        raise ValueError("Write PATTERN=FORMAT, such as down_proj=int8_wo")
+    return [f"{pattern.strip()}={_chooser('layer_format')(name) or 'full_prec'}" for pattern, name in pairs]
 
 
 def _device(name: str) -> str:
@@ -158,6 +201,8 @@ class Recipe(_Settings):
     max_size: Annotated[PositiveInt | None, BeforeValidator(_byte_count)] = None
     dtype: Annotated[DtypeName | None, _one_of("dtype")] = None
     group_size: PositiveInt | None = None
+    zero_point: bool = False
+    layer_format: Annotated[tuple[str, ...], BeforeValidator(_format_rules)] = ()  # a later rule wins
     method: Annotated[MethodName | None, _one_of("method")] = None
     alpha: Annotated[float, Field(ge=0, le=1)] | None = None
     smoothquant_form: Annotated[SmoothQuantForm | None, _one_of("smoothquant_form")] = None
@@ -179,12 +224,21 @@ class Recipe(_Settings):
     max_memory: Annotated[PositiveInt | None, BeforeValidator(_byte_count)] = None
     discard_shards: bool = False
     verify: bool = True
+    verify_tokens: Annotated[int, Field(ge=2)] | None = None
+    max_kl: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
 
     # Written by a run, so that the next one repeats it.
     layer_formats: dict[str, KnownFormat] = {}  # what `auto` chose
     smaller_batches: dict[int, PositiveInt] = {}  # the batch size from each step on, where memory ran out
     checksums: dict[str, str] = {}  # of the local inputs, by the key that names each
     made_with: dict[str, str] = {}  # package versions of the run that saved this recipe
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_zero_point(cls, values: Any) -> Any:
+        spelling = str(values.get("format")).strip().lower().replace("-", "_") if isinstance(values, Mapping) else ""
+        name = ASYMMETRIC_SPELLINGS.get(spelling)
+        return {**values, "format": name, "zero_point": True} if name else values
 
     @classmethod
     def of(cls, values: Mapping[str, Any], places: Mapping[tuple[str, ...], str] | None = None) -> Self:
@@ -203,6 +257,16 @@ class Recipe(_Settings):
         """The format, for code that never sees `auto`: the plan puts the lowest format of a mix in its place."""
         assert self.format != "auto"
         return self.format
+
+    @property
+    def format_rules(self) -> list[tuple[str, FormatName]]:
+        """The patterns of `layer_format`, each with its format."""
+        return [rule.rpartition("=")[::2] for rule in self.layer_format]
+
+    @property
+    def layer_format_names(self) -> list[FormatName]:
+        """The format of the layers, and then those that `layer_format` gives to some of them."""
+        return list(dict.fromkeys((self.format, *(name for _, name in self.format_rules))))
 
     @property
     def quantizes_extra_heads(self) -> bool:

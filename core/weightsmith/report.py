@@ -30,6 +30,7 @@ class Quality(BaseModel):
     top1: float = nan  # the share of tokens at which both predict the same next token
     tokens: int = 0
     text: str = "builtin"
+    kl_error: float | None = None  # the standard error of `kl`
     cosine: float | None = None  # of an embedding model: the mean cosine similarity with the source's embeddings
     score_error: float | None = None  # of a reranker: the RMS error of its scores, as a share of their spread
     kl_without_cache: float | None = None  # with a quantized KV cache: the KL if that stayed in floats

@@ -4,12 +4,15 @@ A smaller scale clips a group's largest weights, and rounds the others more fine
 squared error, with each column weighted by the Hessian's diagonal.
 """
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from ..formats.quantize import (
     ModuleTensors,
     as_multiplied,
+    asymmetric_scales,
     in_groups,
     joined_rows,
     nearest,
@@ -18,7 +21,7 @@ from ..formats.quantize import (
     storable,
     weight_scales,
 )
-from ..formats.spec import Element, QuantScheme
+from ..formats.spec import Element, QuantScheme, QuantSpec
 
 # These multiply the scale that clips nothing. FP4's grid is finest near zero, so there a larger one can be better.
 _SCALE_FACTORS: dict[Element, tuple[float, ...]] = {
@@ -26,6 +29,19 @@ _SCALE_FACTORS: dict[Element, tuple[float, ...]] = {
     "fp4": (0.8, 0.9, 1.1, 1.2, 1.35, 1.5, 1.65),
 }
 _POWER_OF_TWO_FACTORS = (0.5,)
+# With zero points, these multiply the lowest and the highest weight of a group.
+_END_FACTORS = (
+    (0.95, 0.95),
+    (1, 0.88),
+    (0.88, 1),
+    (0.9, 0.9),
+    (0.95, 0.78),
+    (0.78, 0.95),
+    (0.84, 0.84),
+    (0.75, 0.75),
+    (0.9, 0.65),
+    (0.65, 0.9),
+)
 _FP4_GLOBAL_HEADROOM = 1.5  # so that those larger scales still fit into FP8
 
 
@@ -43,14 +59,26 @@ def _searched(scheme: QuantScheme, weight: Tensor, hessian_diag: Tensor, amax: T
     groups, importance = in_groups(weight, spec.group), in_groups(hessian_diag, spec.group)
     global_scale = unclipped.get("global_scale")
 
-    def error(scale: Tensor) -> Tensor:
-        step = steps(spec, scale, global_scale)[..., None]
-        rounded = as_multiplied(scheme, nearest(spec.element, groups / step).mul_(step), global_scale)
+    def error(scales: ModuleTensors) -> Tensor:
+        step = steps(spec, scales["scale"], global_scale)[..., None]
+        if "zero_point" in scales:
+            zero = scales["zero_point"][..., None]
+            rounded = nearest(spec.element, (groups / step).add_(zero)).sub_(zero).mul_(step)
+        else:
+            rounded = as_multiplied(scheme, nearest(spec.element, groups / step).mul_(step), global_scale)
         return rounded.sub_(groups).square_().mul_(importance).sum(-1)
 
-    best, least = unclipped["scale"], error(unclipped["scale"])
-    for factor in _POWER_OF_TWO_FACTORS if spec.scale_type == "e8m0" else _SCALE_FACTORS[spec.element]:
-        scale = storable(spec, unclipped["scale"] * factor)
-        found = error(scale)
-        best, least = torch.where(found < least, scale, best), torch.minimum(found, least)
-    return unclipped | {"scale": best}
+    best, least = unclipped, error(unclipped)
+    for candidate in _candidates(spec, groups, unclipped["scale"]):
+        found = error(candidate)
+        best = best | {name: torch.where(found < least, value, best[name]) for name, value in candidate.items()}
+        least = torch.minimum(found, least)
+    return best
+
+
+def _candidates(spec: QuantSpec, groups: Tensor, unclipped: Tensor) -> Iterator[ModuleTensors]:
+    if spec.symmetric:
+        factors = _POWER_OF_TWO_FACTORS if spec.scale_type == "e8m0" else _SCALE_FACTORS[spec.element]
+        return ({"scale": storable(spec, unclipped * factor)} for factor in factors)
+    low, high = groups.aminmax(dim=-1)
+    return (asymmetric_scales(spec, low * below, high * above) for below, above in _END_FACTORS)

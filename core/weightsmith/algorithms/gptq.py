@@ -86,10 +86,13 @@ class DampedHessian:
         global_scale = scales[0].get("global_scale")
         all_steps = torch.cat([steps(scheme.weights, found["scale"], global_scale) for found in scales])
         stacked = torch.cat(own) if len(own) > 1 else own[0]
-        codes = gptq_solve(scheme, stacked, all_steps, global_scale, self._perm, self._factor)
+        zero_points = None if scheme.weights.symmetric else torch.cat([found["zero_point"] for found in scales])
+        codes = gptq_solve(scheme, stacked, all_steps, global_scale, self._perm, self._factor, zero_points)
         codes = codes.to(CODE_TYPE).contiguous()
         for found, part, weight in zip(scales, codes.split(list(map(len, own))), weights, strict=True):
             counts = [len(weight[processes.share(len(weight), rank)]) for rank in range(processes.size)]
             found["weight"] = processes.all_gather(part, counts)
-            found["scale"] = processes.all_gather(found["scale"], counts)
+            found |= {
+                name: processes.all_gather(found[name], counts) for name in ("scale", "zero_point") if name in found
+            }
         return scales

@@ -19,12 +19,20 @@ class Columns:
     steps: Tensor  # [groups, out]
     groups: Tensor  # [in]: the group of each column
     global_scale: Tensor | None
+    zero_points: Tensor | None = None  # [groups, out]
 
 
 def round_one_by_one(columns: Columns, start: int, stop: int) -> None:
     """Quantizes the columns from `stop - 1` down to `start`. Those after `stop` have been corrected for already."""
     scheme, errors, steps = columns.scheme, columns.values[start:stop], columns.steps[columns.groups[start:stop]]
+    zeros = None if columns.zero_points is None else columns.zero_points[columns.groups[start:stop]]
     rows = zip(columns.targets[start:stop], errors, steps, columns.ldl_factor[start:stop, start:stop], strict=True)
     for after, (target, error, step, shares) in reversed(list(enumerate(rows, start=1))):
-        target.copy_(nearest(scheme.weights.element, target.addmv_(errors[after:].T, shares[after:]).div_(step)))
-        error -= as_multiplied(scheme, step.mul_(target), columns.global_scale)
+        exact = target.addmv_(errors[after:].T, shares[after:]).div_(step)
+        if zeros is None:
+            target.copy_(nearest(scheme.weights.element, exact))
+        else:
+            target.copy_(nearest(scheme.weights.element, exact.add_(zeros[after - 1])))
+        error -= as_multiplied(
+            scheme, step.mul_(target if zeros is None else target - zeros[after - 1]), columns.global_scale
+        )

@@ -29,7 +29,13 @@ def ldl_factor(hessian: Tensor) -> Tensor:
 
 
 def gptq_solve(
-    scheme: QuantScheme, weight: Tensor, steps: Tensor, global_scale: Tensor | None, perm: Tensor, factor: Tensor
+    scheme: QuantScheme,
+    weight: Tensor,
+    steps: Tensor,
+    global_scale: Tensor | None,
+    perm: Tensor,
+    factor: Tensor,
+    zero_points: Tensor | None = None,
 ) -> Tensor:
     """The codes of a weight [out, in], for steps [out, groups] that are already fixed.
 
@@ -37,7 +43,8 @@ def gptq_solve(
     """
     turned, groups = weight.T.clone(memory_format=torch.contiguous_format), perm // (weight.shape[1] // steps.shape[1])
     values = turned.index_select(0, perm)  # several times as fast as picking from the transposed view
-    columns = Columns(scheme, values, turned.copy_(values), factor, steps.T.contiguous(), groups, global_scale)
+    zeros = None if zero_points is None else zero_points.T.contiguous()
+    columns = Columns(scheme, values, turned.copy_(values), factor, steps.T.contiguous(), groups, global_scale, zeros)
     few = _COLUMNS_AT_A_TIME[values.device.type]
     round_few = _kernel(values.device)[0] if values.device.type == "cuda" else round_one_by_one
     _round_stretch(columns, 0, len(values), few, round_few)

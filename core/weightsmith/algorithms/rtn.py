@@ -4,7 +4,7 @@ Other algorithms extend this class. It walks a block's input groups, folds their
 of inputs and the KV cache. A subclass overrides `pre_quant_scale` to smooth a group, and `round` to choose other codes.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from math import isnan
@@ -45,12 +45,13 @@ class GroupJob:
 class RoundToNearest:
     def __init__(self, job: LayerJob) -> None:
         self.job, self.layout, self.recipe, self.device = job, job.layout, job.request.recipe, job.placement.device
-        schemes, groups = job.layout.schemes, job.layout.block.input_groups
+        schemes = job.layout.schemes
+        groups = (part for group in job.layout.block.input_groups for part in _by_scheme(group, schemes))
         self.schemes = {group: schemes[key] for group in groups for key in group.linears if key in schemes}
 
     @cached_property
     def needs(self) -> StatsRequest:
-        calibrated = (group for group in self.schemes if self.format_of(group).methods)
+        calibrated = (group for group in self.schemes if self.format_of(group).is_calibrated_by(self.recipe.method))
         return StatsRequest({group: self.needs_hessian(group) for group in calibrated}, self.layout.cache is not None)
 
     def needs_hessian(self, group: InputGroup) -> bool:
@@ -156,6 +157,14 @@ class RoundToNearest:
             if self.job.placement.offloads(module := self.layout.block.module(key)) and module.is_routed:
                 weights.tensors[key] = {content: value.to(HOST) for content, value in weights.tensors[key].items()}
         return errors
+
+
+def _by_scheme(group: InputGroup, schemes: Mapping[Key, QuantScheme]) -> list[InputGroup]:
+    """The group, or its unsmoothed parts if they differ in format, as routed and shared experts may."""
+    parts: dict[QuantScheme, list[tuple[Key, ...]]] = {}
+    for keys in (keys for keys in group.fused if keys[0] in schemes):
+        parts.setdefault(schemes[keys[0]], []).append(keys)
+    return [group] if len(parts) < 2 else [InputGroup(tuple(fused), None) for fused in parts.values()]
 
 
 def stored_beside(weight: Tensor, rounded: ModuleTensors) -> ModuleTensors:

@@ -12,7 +12,17 @@ CacheFormatName = Literal["fp8", "int8"]
 SmoothQuantForm = Literal["modelopt", "per_tensor", "per_channel", "per_tensor_per_token", "per_channel_per_token"]
 GROUP_SIZES = (128, 64, 32)
 # Other names that are accepted for formats and methods, in lower case.
-SPELLINGS = {"gram": "gptq"}
+SPELLINGS = {
+    "gram": "gptq",
+    # llm-compressor's names for its schemes
+    "w4a16": "int4_awq",
+    "w8a16": "int8_wo",
+    "w8a8": "int8_sq",
+    "int8": "int8_sq",
+    "w4afp8": "w4a8_awq",
+    "nvfp4a16": "nvfp4_wo",
+}
+ASYMMETRIC_SPELLINGS = {"w4a16_asym": "int4_awq"}  # these also set --zero-point
 
 
 @dataclass(frozen=True)
@@ -30,12 +40,22 @@ class Format:
         """The methods that can calibrate it, with the default first. There are none if it needs no calibration."""
         return tuple(name for name, method in METHODS.items() if self.scheme and method.applies_to(self.scheme))
 
-    def with_group(self, group_size: int | None) -> QuantScheme:
-        """Its scheme, with that group size if the format lets the user choose one."""
+    def is_calibrated_by(self, method: MethodName | None) -> bool:
+        """Whether samples have to go through the model when a recipe names that method, or none."""
+        if self.scheme and method in self.methods and not METHODS[method].reads_text:
+            return self.scheme.static_inputs
+        return bool(self.methods)
+
+    def with_group(self, group_size: int | None, *, zero_point: bool = False) -> QuantScheme:
+        """Its scheme, with that group size and with zero points as far as the format lets the user choose."""
         assert self.scheme
-        if "group_size" not in self.options:
-            return self.scheme
-        return replace(self.scheme, weights=self.scheme.weights.with_group(group_size))
+        weights = self.scheme.weights.with_group(group_size) if "group_size" in self.options else self.scheme.weights
+        return replace(self.scheme, weights=replace(weights, symmetric=not (zero_point and self.takes_zero_points)))
+
+    @property
+    def takes_zero_points(self) -> bool:
+        """The kernels have zero points only for integer weights with 16-bit activations."""
+        return self.scheme is not None and self.scheme.weights.element.startswith("int") and not self.scheme.inputs
 
 
 _FP8_TENSOR = QuantSpec("fp8", PER_TENSOR)
@@ -60,6 +80,12 @@ _FORMATS = (
         QuantScheme(QuantSpec("fp8"), QuantSpec("fp8")),
     ),
     Format(
+        "fp8_block",
+        "FP8 in blocks",
+        "FP8 with a scale for every 128 x 128 weights, as DeepSeek and Qwen publish it. It needs no calibration.",
+        QuantScheme(QuantSpec("fp8", (128, 128)), QuantSpec("fp8", (1, 128))),
+    ),
+    Format(
         "mxfp8",
         "MXFP8",
         "FP8 with a power-of-two scale for every 32 values, made for Blackwell GPUs.",
@@ -72,6 +98,12 @@ _FORMATS = (
         "Weights and activations in 4-bit floats: the fastest on Blackwell GPUs, with visible loss on small models.",
         QuantScheme(_NVFP4, _NVFP4, smoothed=True),
         suits_head=True,
+    ),
+    Format(
+        "nvfp4_wo",
+        "NVFP4 weights",
+        "Weights in 4-bit floats, activations untouched: it loses less than NVFP4, and needs no Blackwell GPU.",
+        QuantScheme(_NVFP4, smoothed=True),
     ),
     Format(
         "mxfp4",

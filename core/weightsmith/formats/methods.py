@@ -16,6 +16,7 @@ class Method:
     algorithm: str  # the file in `weightsmith.algorithms` and the class in it, as in "gptq.GPTQ"
     applies_to: Callable[[QuantScheme], bool]
     uses_hessians: bool = False  # which the estimates of memory and time have to count
+    reads_text: bool = True  # otherwise the samples give only the scales of inputs, where a format stores any
 
 
 # A format's default is the first row that applies to it.
@@ -25,7 +26,14 @@ _METHODS = (
         "modelopt",
         "ModelOpt's calibration",
         "modelopt.ModelOpt",
-        lambda scheme: scheme.smoothed or scheme.static_inputs,
+        lambda scheme: scheme.static_inputs or (scheme.smoothed and scheme.weights.element == "int4"),
+    ),
+    Method(
+        "rtn",
+        "Round to nearest",
+        "rtn.RoundToNearest",
+        lambda scheme: scheme.weights.element == "fp4",
+        reads_text=False,
     ),
 )
 METHODS = {method.name: method for method in _METHODS}

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..errors import Problem
 from ..formats.catalogue import FORMATS, GROUP_SIZES, Format
+from ..formats.methods import METHODS
 from ..hardware import capability_of
 from ..recipe import Recipe
 from ..sources.model import Model
@@ -16,13 +17,32 @@ from .runtimes.support import AMPERE_ORDER, RUNTIMES
 
 
 def formats_in(recipe: Recipe) -> list[Format]:
-    return [FORMATS[name] for name in (recipe.plain_format, recipe.lm_head) if name]
+    return [FORMATS[name] for name in (*recipe.layer_format_names, recipe.lm_head) if name]
 
 
 def needs_calibration(recipe: Recipe) -> bool:
     if recipe.scales:
         return False
-    return recipe.format == "auto" or recipe.kv_cache is not None or any(f.methods for f in formats_in(recipe))
+    if recipe.format == "auto" or recipe.kv_cache:
+        return True
+    return any(format.is_calibrated_by(recipe.method) for format in formats_in(recipe))
+
+
+def zero_point_problems(recipe: Recipe) -> Iterator[Problem]:
+    if recipe.zero_point and not any(format.takes_zero_points for format in formats_in(recipe)):
+        others = [name for name, format in FORMATS.items() if format.takes_zero_points]
+        yield Problem(
+            f"No kernel has zero points for {recipe.format}.", f"Drop --zero-point, or use --format {listed(others)}."
+        )
+
+
+def target_problems(recipe: Recipe, target: Target) -> Iterator[Problem]:
+    if recipe.zero_point and not target.has_zero_points:
+        yield Problem(
+            f"The {target.name} target holds no zero points.", "Drop --zero-point, or use --target compressed-tensors."
+        )
+    if target.is_split and len({*recipe.layer_format_names[1:]} - {recipe.format, "full_prec"}):
+        yield Problem("Rank files have one format for all linears.", "Drop --layer-format, or use another --target.")
 
 
 def flag(key: str) -> str:
@@ -36,7 +56,7 @@ def idle_format_options(recipe: Recipe) -> Iterator[tuple[str, str]]:
     idle = {option for format in FORMATS.values() for option in format.options} - read
     if recipe.scales or not any(recipe.method in format.methods for format in formats):
         idle.add("method")
-    if not formats[0].scheme:
+    if not any(FORMATS[name].scheme for name in recipe.layer_format_names):
         idle |= {"exclude", *speculative.QUANTIZING_KEYS}
     for key in sorted(filter(recipe.asked, idle)):
         yield key, f"{flag(key)} has no effect on {recipe.format}."
@@ -77,7 +97,8 @@ def with_defaults(request: Request, target: Target) -> Request:
     formats = formats_in(recipe)
     chosen: dict[str, Any] = {}
     if not (recipe.method or recipe.scales) and (choices := [format.methods for format in formats if format.methods]):
-        chosen["method"] = max(choices, key=len)[0]
+        usual = (name for name in METHODS if name not in recipe.defaults.later)
+        chosen["method"] = next(name for name in usual if any(name in methods for methods in choices))
     if recipe.weight_order is None and "weight_order" in target.options and "weight_order" not in unread:
         chosen["weight_order"] = "ampere" if capability_of(recipe.gpu) in AMPERE_ORDER else "portable"
     if recipe.group_size is None and "group_size" not in unread and any("group_size" in f.options for f in formats):

@@ -19,7 +19,14 @@ from .runtimes.support import RUNTIMES, candidate_runtimes
 
 Ladder = tuple[FormatName, ...]  # from the fewest bits up
 _FLOAT_LADDER: Ladder = ("nvfp4", "fp8")
-_LADDERS: tuple[Ladder, ...] = (("int4_awq", "int8_wo"), ("int4_awq", "fp8"), _FLOAT_LADDER, ("int4_awq",))
+_LADDERS: tuple[Ladder, ...] = (
+    ("int4_awq", "nvfp4_wo", "int8_wo"),
+    ("int4_awq", "int8_wo"),
+    ("int4_awq", "fp8"),
+    _FLOAT_LADDER,
+    ("nvfp4_wo", "fp8_block"),
+    ("int4_awq",),
+)
 _FIRST_BLACKWELL = 100
 
 
@@ -60,6 +67,9 @@ def loadable_mixes(recipe: Recipe, model: Model) -> Iterator[tuple[RuntimeName, 
     names = candidate_runtimes(recipe)
     for name in names:
         for ladder in dict.fromkeys((_FLOAT_LADDER, *_LADDERS) if is_blackwell else _LADDERS):
+            # Beside integers, NVFP4 experts would gain little, and transformers could no longer load the result.
+            if recipe.defaults.later.intersection(ladder) or (len(ladder) > 2 and model.architecture.experts):
+                continue
             fits = [Fit(RUNTIMES[name], recipe.changed(format=rung), model, is_mix=True) for rung in ladder]
             common = [target for target in fits[0].targets if all(target in fit.targets for fit in fits)]
             if common and not TARGETS[common[0]].is_split and not any(fit.obstacle for fit in fits):

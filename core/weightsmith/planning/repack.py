@@ -26,6 +26,8 @@ _SETTLED = (
     "kv_cache",
     "lm_head",
     "exclude",
+    "zero_point",
+    "layer_format",
     "layer_formats",
     *speculative.QUANTIZING_KEYS,
 )

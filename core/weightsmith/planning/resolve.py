@@ -23,7 +23,7 @@ from .output.folder import output_problems
 from .output.privacy import without_origins
 from .output.side_files import side_file_notes
 from .output.unfinished import other_work_problem, planned_settings
-from .patterns import excluded_linears
+from .patterns import picked_linears
 from .plan import Calibrate, OutputSpec, Plan, Resolution, RoundToNearest, SearchMix, Task, UseGivenScales
 from .repack import Repack, inherited, keeps_numbers, plan_repack
 from .runtimes.route import choose_route, only_dtype
@@ -126,6 +126,11 @@ def _resolve(asked: Recipe, model: Model, *, only_problems: bool = False, is_wri
 
 def _resolve_mix(recipe: Recipe, model: Model, *, only_problems: bool, is_written: bool) -> _Resolved:
     """Resolves `auto` as its lowest format, which sets the groups and the padding, and then with each linear's own."""
+    if recipe.layer_format:
+        refusal = Messages.problem(
+            "--format auto chooses each linear's format itself.", "Drop --layer-format, or name a --format."
+        )
+        return _Resolved(recipe, model, None, refusal, None)
     if isinstance(best := best_mix(recipe, model, is_written=is_written), Problem):
         return _Resolved(recipe, model, None, Messages.of([*model.problems, best]), None)
     runtime, target, ladder = best
@@ -158,16 +163,24 @@ def _resolve_format(recipe: Recipe, model: Model, *, only_problems: bool, is_wri
     runtime = route.runtime if recipe.runtime or not recipe.target else None
     recipe = choices.without(recipe, idle).model_copy(update={"runtime": runtime, "target": target.name})
 
-    excluded, problems, warnings = excluded_linears(recipe.exclude, architecture)
+    picked = picked_linears(recipe, architecture)
+    problems = [*picked.problems, *choices.zero_point_problems(recipe)]
     folder = f"{model.family.subfolder[0]}/" if model.family.subfolder else ""
     config = without_origins(with_model_type(model.family, model.config))
-    asked, adapting = speculative.adapted(Request(architecture, config, recipe, model.stores_head, excluded, folder))
+    asked, adapting = speculative.adapted(
+        Request(architecture, config, recipe, model.stores_head, picked.excluded, folder, picked.formats)
+    )
     request = choices.with_defaults(asked, target)
     # A runtime that cannot load the format has said all there is to say about its groups, and about the target.
     problems += choices.size_problems(asked.changed(runtime=None) if refusals else asked, target)
-    problems += refusals or speculative.target_problems(architecture, target) or target.problems(request)
+    problems += (
+        refusals
+        or [*choices.target_problems(recipe, target)]
+        or speculative.target_problems(architecture, target)
+        or target.problems(request)
+    )
     problems += given_scale_problems(recipe, architecture)
-    warnings = [*(warning for _, warning in idle), *route.warnings, *warnings]
+    warnings = [*(warning for _, warning in idle), *route.warnings, *picked.warnings]
     said += pinning + adapting + Messages.of(problems, warnings, route.notes)
     if problems or only_problems:
         return _Resolved(request.recipe, model, route.runtime, said, None)

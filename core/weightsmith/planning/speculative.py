@@ -14,7 +14,7 @@ from ..sources.source import Source
 from ..targets.layout import Request, Target
 from ..targets.trtllm_ranks.medusa import DEFAULT_DRAFT_LENGTH
 from .messages import Messages
-from .patterns import excluded_linears
+from .patterns import picked_linears
 
 HEADS_KEY, WITHOUT_HEADS = "medusa", "--medusa-heads 0"
 # The recipe's keys that name a second source, and those that decide how the heads are quantized.
@@ -83,7 +83,7 @@ def heads_obstacles(architecture: Architecture, *, takes_split_files: bool) -> I
 
 def draft_obstacles(recipe: Recipe, architecture: Architecture) -> Iterator[str]:
     """Why a server cannot load a draft, in words that follow its name."""
-    if not architecture.stands_alone and excluded_linears(recipe.exclude, architecture)[0] - {FUSION}:
+    if not architecture.stands_alone and picked_linears(recipe, architecture).excluded - {FUSION}:
         yield f"renames a draft's layer, so --exclude can only pick {FUSION}"
 
 

@@ -58,6 +58,8 @@ def _recognised(source: Source, recipe: Recipe) -> Model:
             source = read_source(inner, Config(settings).section(key))
         settings = {key: source.config}
     config, headers = source.config, source.headers
+    if family and any(name.endswith(".experts.down_proj") for name in headers):
+        family = None  # tracing finds how the experts are stacked
     stored = {name: (header.dtype, header.shape) for name, header in headers.items()}
     if family:
         architecture = _with_passthrough(describe(family, settings), family, config, headers)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import Problem
-from ..formats.catalogue import CACHE_FORMATS, FORMATS, FormatName, smoothquant_scheme
+from ..formats.catalogue import CACHE_FORMATS, FormatName, smoothquant_scheme
 from ..formats.spec import BITS, QuantScheme, QuantSpec
 from .hugging_face import (
     UNASSIGNED,
@@ -41,8 +41,10 @@ _SCALE_DTYPES = {"e4m3": "torch.float8_e4m3fn", "e8m0": "torch.uint8"}
 STORAGE: dict[FormatName, tuple[str, tuple[Field, ...]]] = {
     "fp8": ("float-quantized", (FP8_CODES, _TENSOR_SCALE, _INPUT_SCALE)),
     "fp8_dynamic": ("float-quantized", (FP8_CODES, _SCALE)),
+    "fp8_block": ("float-quantized", (FP8_CODES, _SCALE)),
     "mxfp8": ("mxfp8-quantized", (FP8_CODES, replace(_SCALE, dtype="U8"))),
     "nvfp4": ("nvfp4-pack-quantized", FP4_FIELDS),
+    "nvfp4_wo": ("nvfp4-pack-quantized", FP4_FIELDS[:3]),
     "mxfp4": ("mxfp4-pack-quantized", (FP4_FIELDS[0], replace(_SCALE, dtype="U8"))),
     "int8_wo": (_PACKED, PACKED_FIELDS),
     "int4_wo": (_PACKED, PACKED_FIELDS),
@@ -59,7 +61,7 @@ def as_served(scheme: QuantScheme) -> QuantScheme:
 
 
 def _dialect(name: FormatName, request: Request) -> Dialect:
-    (label, fields), scheme = STORAGE[name], FORMATS[name].with_group(request.recipe.group_size)
+    (label, fields), scheme = STORAGE[name], request.scheme_of(name)
     if name == "int8_sq":
         scheme = smoothquant_scheme(request.recipe.smoothquant_form or "per_channel_per_token")
         if scheme.weights.per_tensor:
@@ -196,5 +198,11 @@ def _problems(request: Request) -> list[Problem]:
 
 
 COMPRESSED_TENSORS = Target(
-    "compressed-tensors", "compressed-tensors", ("native", "ep"), _problems, misfits, _LAYOUT.lay_out
+    "compressed-tensors",
+    "compressed-tensors",
+    ("native", "ep"),
+    _problems,
+    misfits,
+    _LAYOUT.lay_out,
+    has_zero_points=True,
 )

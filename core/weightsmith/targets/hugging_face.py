@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from math import lcm
 from typing import Any
 
 from ..architecture import Architecture, Block, Key, Module
@@ -24,7 +25,7 @@ from .layout import (
     Request,
     with_intermediate_size,
 )
-from .splitting import head_misfits, width_misfits
+from .splitting import block_misfits, head_misfits, width_misfits
 
 SHARD_BYTES = 5 * 10**9
 _PASSTHROUGH_BLOCK_BYTES = 2**28
@@ -305,7 +306,8 @@ def _group(request: Request, name: FormatName | None) -> int:
 
 
 def padded_intermediate_size(request: Request) -> int:
-    group, intermediate_size = _group(request, request.recipe.plain_format), request.architecture.intermediate_size
+    group = lcm(*(_group(request, name) for name in request.recipe.layer_format_names))
+    intermediate_size = request.architecture.intermediate_size
     return (
         round_up(intermediate_size, group * request.recipe.tp)
         if group > 1 and request.architecture.intermediate_key
@@ -316,10 +318,10 @@ def padded_intermediate_size(request: Request) -> int:
 def misfits(request: Request) -> list[str]:
     """The runtime splits these files as it loads them, and fails there if they do not divide."""
     recipe, hidden = request.recipe, request.architecture.hidden
-    body, group = _group(request, recipe.plain_format), _group(request, recipe.lm_head)
-    found = head_misfits(request.architecture, recipe.tp) or width_misfits(
-        request, body, padded_intermediate_size(request)
-    )
+    group, padded = _group(request, recipe.lm_head), padded_intermediate_size(request)
+    found = head_misfits(request.architecture, recipe.tp) or width_misfits(request, None, padded)
+    if not found and any(request.scheme_of(name).weights.block_rows > 1 for _, name in request.layer_linears() if name):
+        return list(block_misfits(request, padded))
     if not found and hidden % group:
         return [f"the hidden size {hidden} is not a multiple of {group}"]
     return found
@@ -327,7 +329,7 @@ def misfits(request: Request) -> list[str]:
 
 def common_problems(request: Request, title: str, formats: Collection[FormatName]) -> list[Problem]:
     """Why a Hugging Face layout that stores these formats cannot hold the request."""
-    for name in {request.recipe.format, request.recipe.lm_head} - {*formats, "full_prec", None}:
+    for name in {*request.recipe.layer_format_names, request.recipe.lm_head} - {*formats, "full_prec", None}:
         return [Problem(f"{title} cannot hold {name}.", "Choose another --target or --format.")]
     if request.recipe.kv_cache == "int8":
         cause = "No runtime reads an INT8 KV cache from a Hugging Face layout."

@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 from ..architecture import CACHE, Architecture, Block, Key, Layer, Module
 from ..dtypes import DTYPE_BYTES, DTYPE_CODES, DtypeName, ceil_div
 from ..errors import Problem
-from ..formats.catalogue import CACHE_FORMATS, FormatName
+from ..formats.catalogue import CACHE_FORMATS, FORMATS, FormatName
 from ..formats.spec import BITS, Content, QuantScheme, QuantSpec
 from ..recipe import Recipe, TargetName
 
@@ -238,6 +238,15 @@ class Request:
     stores_head: bool
     excluded: frozenset[str] = field(default_factory=frozenset)  # paths of linears that stay unquantized
     folder: str = ""  # where the source keeps its language model, with its slash
+    own_formats: Mapping[str, FormatName] = field(default_factory=dict)  # that `layer_format` gives, by path
+
+    @property
+    def varies_by_layer(self) -> bool:
+        return bool(self.excluded or self.own_formats or self.recipe.layer_formats)
+
+    def scheme_of(self, name: FormatName) -> QuantScheme:
+        """A format's scheme with the recipe's group size and zero points."""
+        return FORMATS[name].with_group(self.recipe.group_size, zero_point=self.recipe.zero_point)
 
     @property
     def dtype(self) -> DtypeName:
@@ -256,21 +265,19 @@ class Request:
         if module.kind != "linear" or block.path(module) in self.excluded:
             return None
         recipe = self.recipe
-        name: FormatName | None = recipe.plain_format
+        name: FormatName | None = self.own_formats.get(block.path(module), recipe.plain_format)
         if block.kind == "head" or (block.kind == "extra_head" and not recipe.quantizes_extra_heads):
             name = recipe.lm_head if module.role == "head" else None
         elif recipe.layer_formats:
             name = recipe.layer_formats.get(choice_name(block, module), name)
         return None if name == "full_prec" else name
 
-    def layer_linears(self) -> Iterator[tuple[Module, bool]]:
-        """Each kind of linear in the layers, and whether it is quantized."""
+    def layer_linears(self) -> Iterator[tuple[Module, FormatName | None]]:
+        """Each kind of linear in the layers, with its format if it is quantized."""
         stack = self.architecture.stack
-        for index in (
-            range(len(stack)) if self.excluded or self.recipe.layer_formats else map(stack.index, dict.fromkeys(stack))
-        ):
+        for index in range(len(stack)) if self.varies_by_layer else map(stack.index, dict.fromkeys(stack)):
             block = self.architecture.layer_block(index)
-            yield from ((module, self.format_of(block, module) is not None) for module in block.linears)
+            yield from ((module, self.format_of(block, module)) for module in block.linears)
 
     def changed(self, **values: Any) -> "Request":
         return replace(self, recipe=self.recipe.model_copy(update=values))
@@ -289,6 +296,7 @@ class Target:
     unread: Callable[[Recipe], dict[str, str]] = lambda recipe: {}  # keys that it ignores for this recipe, and why
     # Its files are split among the GPUs already. They hold only the language model, in one format for all linears.
     is_split: bool = False
+    has_zero_points: bool = False
 
 
 def choice_name(block: Block, module: Module) -> str:

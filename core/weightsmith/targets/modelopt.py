@@ -35,6 +35,7 @@ STORAGE: dict[FormatName, tuple[str, tuple[Field, ...]]] = {
     "fp8_dynamic": ("FP8_PER_CHANNEL_PER_TOKEN", (FP8_CODES, _ROW_SCALE)),
     "mxfp8": ("MXFP8", (FP8_CODES, replace(_SCALE, dtype="U8"))),
     "nvfp4": ("NVFP4", (*_FP4_FIELDS, _GLOBAL_SCALE, _INPUT_SCALE)),
+    "nvfp4_wo": ("W4A16_NVFP4", (*_FP4_FIELDS, _GLOBAL_SCALE)),
     "int8_wo": ("W8A16", (INT8_CODES, _ROW_SCALE)),
     "int4_wo": ("W4A16_AWQ", (_INT4_CODES, _SCALE)),
     "int8_sq": ("W8A8_SQ_PER_CHANNEL", (INT8_CODES, _ROW_SCALE, _INPUT_SCALE)),

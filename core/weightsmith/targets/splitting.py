@@ -21,10 +21,10 @@ def slices(request: Request, module: Module) -> int:
     return request.recipe.tp // request.recipe.ep if module.is_routed else request.recipe.tp
 
 
-def width_misfits(request: Request, multiple: int, intermediate_size: int) -> list[str]:
-    """Each rank's share of a quantized linear's input has to be whole groups."""
+def width_misfits(request: Request, multiple: int | None, intermediate_size: int) -> list[str]:
+    """Each rank's share of a quantized linear's input has to be a multiple of that number, or else whole groups."""
     found: dict[str, None] = {}
-    for module, is_quantized in request.layer_linears():
+    for module, own in request.layer_linears():
         assert module.columns
         kind, width = (
             module.columns.kind,
@@ -37,9 +37,27 @@ def width_misfits(request: Request, multiple: int, intermediate_size: int) -> li
         name = "hidden size" if (kind, width) == ("whole", request.architecture.hidden) else name
         if width % ranks:
             found[f"the {name} {width} does not divide among {ranks} GPUs"] = None
-        elif is_quantized and width // ranks % multiple:
-            found[f"the {name}{' per GPU' * (ranks > 1)} {width // ranks} is not a multiple of {multiple}"] = None
+        elif own and width // ranks % (unit := multiple or request.scheme_of(own).weights.group or 1):
+            found[f"the {name}{' per GPU' if ranks > 1 else ''} {width // ranks} is not a multiple of {unit}"] = None
     return list(found)[:3]
+
+
+def block_misfits(request: Request, intermediate_size: int) -> Iterator[str]:
+    """No 2-D block of scales may straddle two ranks, or two linears that a runtime fuses."""
+    architecture = request.architecture
+    for block in map(architecture.layer_block, range(architecture.layers)):
+        for keys in (keys for group in block.input_groups for keys in group.fused):
+            modules = list(map(block.module, keys))
+            name = request.format_of(block, modules[0])
+            if not name or (height := request.scheme_of(name).weights.block_rows) == 1:
+                continue
+            spans = [(module, span) for module in modules for span in module.rows]
+            for number, (module, span) in enumerate(spans, start=1):
+                span = span._replace(size=intermediate_size) if span.kind == "intermediate" else span
+                rows = len(share(span, architecture.head_size, slices(request, module), 0))
+                if rows % height and (number < len(spans) or rows < span.size):
+                    yield f"{module.path} has {rows} rows on each GPU, which is not a multiple of {height}"
+                    return
 
 
 def share(span: Span, head_size: int, tp: int, rank: int) -> range:

@@ -24,7 +24,8 @@ from .step import Step
 # Options that have a step or a key of their own, and so no row here.
 _ELSEWHERE = ("format", "runtime", "gpu", "tp", "pp", "context_length", "concurrency", "save_recipe", "token")
 _GROUPS = {
-    "Quantization": r"kv_cache|lm_head|group_size|exclude|dtype|method|alpha|smoothquant_form|.*scales?|max_size",
+    "Quantization": r"kv_cache|lm_head|group_size|zero_point|layer_format|exclude|dtype|method|alpha|smoothquant_form"
+    r"|.*scales?|max_size",
     "Source": r"revision|variant|tokenizer|dequantize|native",
     "Draft heads": r"base_.*|.*medusa.*|draft_.*",
     "Calibration": r"calibration_.*",

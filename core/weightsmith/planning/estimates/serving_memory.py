@@ -17,7 +17,7 @@ from ...targets.gpt_oss import only_experts
 from ...targets.layout import Request
 from ...targets.splitting import stages
 from ..mixing import loadable_mixes
-from ..patterns import excluded_linears
+from ..patterns import picked_linears
 from ..runtimes.load import Load
 from .kv_cache import layer_cache_bytes
 
@@ -127,8 +127,10 @@ class _Weigher:
 
     def __init__(self, recipe: Recipe, model: Model) -> None:
         self._recipe, self._architecture = recipe, model.architecture
-        excluded = excluded_linears(recipe.exclude, model.architecture)[0]
-        self._request = Request(model.architecture, model.config, recipe, model.stores_head, excluded)
+        picked = picked_linears(recipe, model.architecture)
+        self._request = Request(
+            model.architecture, model.config, recipe, model.stores_head, picked.excluded, "", picked.formats
+        )
         if recipe.target == "gpt-oss":
             self._request = only_experts(self._request)
         self._known: dict[Layer, float] = {}
@@ -140,7 +142,7 @@ class _Weigher:
         self._shares_head = recipe.share_embedding if in_ranks else is_tied
 
     def block(self, block: Block) -> float:
-        if self._request.excluded or self._recipe.layer_formats or block.contents not in self._known:
+        if self._request.varies_by_layer or block.contents not in self._known:
             self._known[block.contents] = sum(self._module(block, module) for module in block.modules)
         return 0 if block.kind == "passthrough" and self._in_ranks else self._known[block.contents]
 
@@ -152,7 +154,7 @@ class _Weigher:
         name = recipe.plain_format if is_int8_table else self._request.format_of(block, module)
         width: float = DTYPE_BYTES[module.kept_type] if module.kept_type else _float_bytes(recipe)
         if name and FORMATS[name].scheme:
-            spec = FORMATS[name].with_group(recipe.group_size).weights
+            spec = self._request.scheme_of(name).weights
             if spec.scale_type == "float32" and recipe.target == "compressed-tensors":
                 spec = replace(spec, scale_type=recipe.dtype or "float16")
             width = spec.stored_bytes(*module.shape) / prod(module.shape)

@@ -18,7 +18,19 @@ Settings = dict[str, Any]
 # A key here changes no weight, or changes them only through the layout or through an input that has a checksum.
 _NOT_COMPARED = {
     *("version", "output", "verify", "device", "max_memory", "discard_shards", "context_length", "concurrency"),
-    *("gpu", "runtime", "tp", "pp", "exclude", "scales", "calibration", "checksums", "made_with"),
+    *(
+        "gpu",
+        "runtime",
+        "tp",
+        "pp",
+        "exclude",
+        "scales",
+        "calibration",
+        "checksums",
+        "made_with",
+        "max_kl",
+        "verify_tokens",
+    ),
 }
 _LAYOUT = "the tensors to write"
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from ...formats.catalogue import FORMATS
+from ...formats.catalogue import FORMATS, FormatName
 from ...hardware import capability_of
 from ...models.family import Family
 from ...recipe import Recipe, TargetName
@@ -12,7 +12,7 @@ from ...sources.model import Model
 from ...targets import TARGETS
 from ...wording import listed
 from .. import speculative
-from ..patterns import excluded_linears
+from ..patterns import picked_linears
 from .limits import Limit, limits
 from .support import Runtime, Support
 
@@ -30,25 +30,44 @@ class Fit:
         return (self.recipe.native and self.model.family.native) or self.model.family
 
     @cached_property
+    def _formats(self) -> dict[FormatName, bool]:
+        """The formats in the layers, each with whether routed experts have it."""
+        recipe, architecture = self.recipe, self.model.architecture
+        if not recipe.layer_format:
+            return {recipe.plain_format: architecture.experts > 0}
+        own = picked_linears(recipe, architecture).formats
+        blocks = map(architecture.layer_block, range(architecture.layers))
+        routed = {own.get(block.path(m), recipe.format) for block in blocks for m in block.linears if m.is_routed}
+        return {name: name in routed for name in (recipe.plain_format, *own.values())}
+
+    def _support_for(self, name: FormatName, has_experts: bool) -> tuple[str, Support | None]:
+        """One of the layers' formats, in words, and the runtime's support for it in this model."""
+        runtime, support, what = self.runtime, self.runtime.formats.get(name), name
+        if name in self.family.unloadable.get(runtime.name, ()):
+            return f"{self.family.title} in {name}", None
+        if not (support and FORMATS[name].scheme):
+            return what, support
+        targets, is_gpt_oss = support.targets, self.model.architecture.has_alternating_experts
+        if has_experts and name in runtime.experts:
+            targets, what = runtime.experts[name], f"experts in {name}"
+        if self.recipe.zero_point and FORMATS[name].takes_zero_points:
+            targets = tuple(t for t in targets if TARGETS[t].has_zero_points and name in runtime.zero_points)
+            what += " with zero points"
+        if is_gpt_oss:  # whose activations stay in 16 bits on every GPU
+            support, what = support._replace(gpus=support.gpus.replace("W", "Y")), f"gpt-oss's experts in {name}"
+        targets = tuple(target for target in targets if (target == "gpt-oss") == is_gpt_oss)
+        return what, support._replace(targets=targets) if targets else None
+
+    @cached_property
     def needs(self) -> dict[str, Support | None]:
         """Each thing that is asked for, in words, with the runtime's support for it."""
         recipe, runtime = self.recipe, self.runtime
-        body, what = runtime.formats.get(recipe.plain_format), str(recipe.format)
-        if body and self.model.architecture.experts and recipe.format in runtime.experts:
-            targets, what = runtime.experts[recipe.plain_format], f"experts in {recipe.format}"
-            body = body._replace(targets=targets) if targets else None
-        if body and FORMATS[recipe.plain_format].scheme:
-            is_gpt_oss = self.model.architecture.has_alternating_experts
-            targets = tuple(target for target in body.targets if (target == "gpt-oss") == is_gpt_oss)
-            what = f"gpt-oss's experts in {recipe.format}" if is_gpt_oss else what
-            body = (
-                body._replace(targets=targets, gpus=body.gpus.replace("W", "Y") if is_gpt_oss else body.gpus)
-                if targets
-                else None
-            )
-        if recipe.format in self.family.unloadable.get(runtime.name, ()):
-            body, what = None, f"{self.family.title} in {recipe.format}"
-        needs: dict[str, Support | None] = {what: body}
+        needs = dict(self._support_for(name, has_experts) for name, has_experts in self._formats.items())
+        if len(self._formats) > 1 and runtime.modelopt_mixes_need not in (None, *self._formats):
+            needs = {
+                what: own and own._replace(targets=tuple(t for t in own.targets if t != "modelopt"))
+                for what, own in needs.items()
+            }
         if recipe.lm_head:
             head, formats = runtime.formats.get(recipe.lm_head), {recipe.format, recipe.lm_head}
             if head and len(formats) > 1 and runtime.modelopt_mixes_need not in (None, *formats):
@@ -65,8 +84,17 @@ class Fit:
     def limits(self) -> list[Limit]:
         """The runtime's known faults that this recipe would meet."""
         own = (limit for limit in limits().values() if limit.runtime == self.runtime.name)
-        facts = self.recipe, self.family.name, self.model.architecture
-        return [limit for limit in own if limit.applies(*facts, is_mix=self.is_mix)]
+        is_mix, facts = self.is_mix or len(self._formats) > 1, (self.family.name, self.model.architecture)
+        recipes = {name: self.recipe.model_copy(update={"format": name}) for name in self._formats}
+        return [
+            limit
+            for limit in own
+            if any(
+                limit.applies(recipes[name], *facts, is_mix=is_mix)
+                for name, has_experts in self._formats.items()
+                if has_experts or not (limit.formats and "experts" in limit.uses)
+            )
+        ]
 
     @cached_property
     def targets(self) -> list[TargetName]:
@@ -148,14 +176,14 @@ class Fit:
             if recipe.lm_head and family.plain_head and not self._takes_split_files:
                 yield f"takes {family.title}'s head only unquantized"
             return
-        modules, is_quantized = architecture.layer_modules, FORMATS[recipe.plain_format].scheme
+        modules, is_quantized = architecture.layer_modules, any(FORMATS[name].scheme for name in self._formats)
         if is_quantized and not recipe.native and any(module.transposed for module in modules):
             yield f"cannot load {family.title}'s Conv1D layers quantized"
         finds_cache = any(place in ("self_attn.k_proj", "self_attn.qkv_proj") for m in modules for place in m.places)
         finds_cache = finds_cache and all(architecture.caches)
         if is_quantized and architecture.experts and architecture.runnable.expert_files == "stacked":
             is_kept = architecture.has_alternating_experts or any(
-                ".experts." in path for path in excluded_linears(recipe.exclude, architecture)[0]
+                ".experts." in path for path in picked_linears(recipe, architecture).excluded
             )
             if not is_kept:
                 yield f"reads {family.title}'s experts only as stacks of floats"
@@ -164,7 +192,7 @@ class Fit:
         if (
             architecture.experts
             and architecture.runnable.expert_files == "apart"
-            and any(".experts." in path for path in excluded_linears(recipe.exclude, architecture)[0])
+            and any(".experts." in path for path in picked_linears(recipe, architecture).excluded)
         ):
             yield "cannot load experts in floats beside quantized ones"
 

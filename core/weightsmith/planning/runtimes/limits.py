@@ -16,7 +16,7 @@ from ...recipe import KnownFormat, Recipe, RuntimeName, TargetName, VariantName
 from ..patterns import matches
 from .support import generation_of
 
-Feature = Literal["kv_cache", "lm_head", "pp", "experts", "latent_attention", "mix"]
+Feature = Literal["kv_cache", "lm_head", "pp", "experts", "latent_attention", "mix", "zero_point"]
 
 
 @with_config(STRICT)
@@ -64,6 +64,8 @@ def _uses(feature: Feature, recipe: Recipe, architecture: Architecture, *, is_mi
     match feature:
         case "kv_cache" | "lm_head":
             return getattr(recipe, feature) is not None
+        case "zero_point":
+            return recipe.zero_point and FORMATS[recipe.plain_format].takes_zero_points
         case "pp":
             return recipe.pp > 1
         case "experts":

@@ -86,6 +86,7 @@ class Runtime:
     cache_alone: tuple[TargetName, ...] = ("modelopt", "compressed-tensors", "trtllm-ranks")
     # For a model with experts: the formats that it loads in fewer targets, or in none.
     experts: Mapping[KnownFormat, tuple[TargetName, ...]] = field(default_factory=dict)
+    zero_points: tuple[KnownFormat, ...] = ()  # the formats that it also loads with --zero-point
     no_cache_with: tuple[KnownFormat, ...] = ()
     needs_own_files: tuple[KnownFormat, ...] = ()  # with tensors that the target otherwise leaves out
     modelopt_mixes_need: KnownFormat | None = None  # it misreads a mix of formats in ModelOpt's layout without this one

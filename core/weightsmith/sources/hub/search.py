@@ -33,9 +33,9 @@ class Listing:
 WELL_KNOWN = tuple(
     Listing(name, "well known")
     for name in (
-        *("Qwen/Qwen3-0.6B", "Qwen/Qwen3-8B", "Qwen/Qwen3-32B", "Qwen/Qwen3-30B-A3B", "microsoft/phi-4"),
-        *("meta-llama/Llama-3.1-8B-Instruct", "meta-llama/Llama-3.3-70B-Instruct", "google/gemma-3-27b-it"),
-        *("mistralai/Mistral-7B-Instruct-v0.3", "mistralai/Mixtral-8x7B-Instruct-v0.1"),
+        *("Qwen/Qwen3.5-27B", "Qwen/Qwen3.5-35B-A3B", "google/gemma-4-e2b-it", "openai/gpt-oss-20b"),
+        *("mistralai/Mistral-Small-4-119B-2603", "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "zai-org/GLM-5"),
+        *("allenai/Olmo-3-7B-Instruct", "Qwen/Qwen3-0.6B", "meta-llama/Llama-3.3-70B-Instruct"),
     )
 )
 
