@@ -37,6 +37,11 @@ class Quality(BaseModel):
     draft_top1: float | None = None  # the share of guesses on which a draft, or extra heads, agree with the float ones
 
     @property
+    def kl_text(self) -> str:
+        """The KL, with its standard error where that is known."""
+        return f"{self.kl:.4f}" + (f" ± {self.kl_error:.4f}" if self.kl_error is not None else "")
+
+    @property
     def headline(self) -> tuple[str, str]:
         """The name and the value, in words, of the figure that suits what the model outputs."""
         if self.cosine is not None:
