@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .events import Ended, Listener, Stage
     from .files import absolute
     from .formats.catalogue import FORMATS
+    from .formats.methods import METHODS
     from .output_folder import staging_folder
     from .planning.advice import (
         GPUS_IN_A_MACHINE,
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
     from .planning.resolve import make_plan, resolve
     from .planning.runtimes.load import Load
     from .planning.runtimes.support import RUNTIMES, Runtime, generation_of
+    from .planning.shares import share_problems
     from .recipe import choices_of
     from .recipe_file import RECIPE_FILE, recipe_to_yaml
     from .report import REPORT_FILE
@@ -65,6 +67,7 @@ __all__ = [
     "FORMATS",
     "GPUS_IN_A_MACHINE",
     "MANY_REQUESTS",
+    "METHODS",
     "RECIPE_FILE",
     "REPORT_FILE",
     "RUNTIMES",
@@ -119,6 +122,7 @@ __all__ = [
     "resolve",
     "search_hub",
     "served_here",
+    "share_problems",
     "staging_folder",
     "title_of",
 ]

@@ -3,15 +3,18 @@
 from .cards import GIB, Card, capability_of, card_named, known_cards
 from .driver import gpus, visible_gpus
 from .memory import Memory, host_memory
+from .simulated import SimulatedGpus, simulated_gpus
 
 __all__ = [
     "GIB",
     "Card",
     "Memory",
+    "SimulatedGpus",
     "capability_of",
     "card_named",
     "gpus",
     "host_memory",
     "known_cards",
+    "simulated_gpus",
     "visible_gpus",
 ]

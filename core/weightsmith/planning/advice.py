@@ -40,6 +40,7 @@ class Tradeoff:
     rank: tuple[int, int] | None = None
     merit: str = ""
     evidence: str = ""
+    kl: float | None = None  # as measured on one small model; it places the format in the wizard's plot
 
 
 def title_of(format: FormatChoice) -> str:
@@ -264,7 +265,8 @@ class Adviser:
             return Recommendation(
                 best, f"{best.title}, which the source is in already. Its numbers are kept as they are."
             )
-        reason = f"{best.title}, because {best.tradeoff.merit}."
+        saving = 1 - best.weight_bytes / self.offer("full_prec").weight_bytes
+        reason = f"{best.title}, because {best.tradeoff.merit.replace('{saving}', f'{saving:.0%}')}."
         return Recommendation(best, " ".join([reason, *self._passed_over(best)]))
 
     def _passed_over(self, best: Offer) -> Iterator[str]:
@@ -278,7 +280,7 @@ class Adviser:
             place = f"on {self.recipe.gpu}" if first.kernel != "yes" else "for this model"
             yield f"{runtime} has no fast {first.title} {place}."
         if self.recipe.gpu is None:
-            yield "Name the GPU that will serve, to have its kernels and memory checked."
+            yield "Name the GPU that will serve, to learn whether it fits and runs fast there."
         elif best.kernel != "yes":
             yield f"But no fast kernel for it is known on {self.recipe.gpu}."
 
