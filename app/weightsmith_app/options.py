@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from weightsmith import HubAccess, Recipe
+from weightsmith import HubAccess, Recipe, Refused
 from weightsmith.frontend import choices_of
 
 Command = Callable[..., Any]
@@ -49,6 +49,19 @@ hub = _together(
 revision = click.option("--revision", metavar="REV", help="A branch, tag or commit of a Hub model.")
 variant = _choice("--variant", "Which GLM or Baichuan it is, if not the one detected")
 device = click.option("--device", metavar="NAME", help="cpu, cuda:0, or cuda:0,cuda:1. Default: the freest GPU.")
+scoring_text = click.option("--text", metavar="FILE", help="Score on the start of this text, not the built-in one.")
+source = _together(
+    click.option(
+        "--source", metavar="MODEL", help="The model that it was made from. Needed for another tool's checkpoint."
+    ),
+    revision,
+    variant,
+    click.option("--tokenizer", metavar="MODEL", help="The source's tokenizer, if it has none of its own."),
+)
+limit_on_loss = _together(
+    click.option("--verify-tokens", metavar="N", help="How many tokens to compare the result with the source on."),
+    click.option("--max-kl", metavar="X", help="Fail with exit code 1 if the KL from the source is higher."),
+)
 destination = _together(
     click.option("-o", "--output", metavar="DIR", help="The output folder. Default: a new one under this folder."),
     _switch("--overwrite", "Replace an earlier output once the new one is complete, or discard unfinished work."),
@@ -125,8 +138,7 @@ recipe = _together(
     click.option("--max-memory", metavar="SIZE", help="The most of the device's memory to use, such as 20GiB."),
     _switch("--discard-shards", "Keep only the downloaded files that are in use, for a model larger than the disk."),
     _switch("--no-verify", "Skip comparing the result with the source."),
-    click.option("--verify-tokens", metavar="N", help="How many tokens to compare the result with the source on."),
-    click.option("--max-kl", metavar="X", help="Fail, and keep the files aside, if the KL from the source is higher."),
+    limit_on_loss,
     click.option("--save-recipe", metavar="FILE", help="Also save these choices as a recipe."),
 )
 
@@ -134,6 +146,14 @@ recipe = _together(
 def take_access(options: dict[str, Any]) -> HubAccess:
     """Remove the Hub options from the parsed options, and return them."""
     return HubAccess(*map(options.pop, ("token", "cache_dir", "offline", "trust_remote_code")))
+
+
+def take_source(options: dict[str, Any]) -> Recipe | None:
+    """Remove the options that name a checkpoint's source from the parsed options, and return them as a recipe."""
+    model, details = options.pop("source"), {key: options.pop(key) for key in ("revision", "variant", "tokenizer")}
+    if any(details.values()) and not model:
+        raise Refused("--revision, --variant and --tokenizer describe the source.", "Add --source.")
+    return Recipe.of({"model": model} | details) if model else None
 
 
 def recipe_from(options: dict[str, Any]) -> Recipe:

@@ -3,11 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from .answers import Answers
 from .errors import Failed, Problem, Refused, WeightsmithError
 from .events import Batch, Event, LayerError, Notice, Progress
 
 if TYPE_CHECKING:
-    from .api import Compared, Inspection, compare, convert, inspect, plan, verify
+    from .api import Compared, Inspection, chat, compare, convert, inspect, plan, verify
+    from .evaluation.conversation import Conversation
     from .planning.plan import Plan
     from .recipe import Calibration, Recipe
     from .recipe_file import load_recipe, save_recipe
@@ -15,9 +17,11 @@ if TYPE_CHECKING:
     from .sources.hub.access import HubAccess
 
 __all__ = [
+    "Answers",
     "Batch",
     "Calibration",
     "Compared",
+    "Conversation",
     "Event",
     "Failed",
     "HubAccess",
@@ -32,6 +36,7 @@ __all__ = [
     "Refused",
     "Report",
     "WeightsmithError",
+    "chat",
     "compare",
     "convert",
     "inspect",
@@ -42,7 +47,7 @@ __all__ = [
 ]
 
 # Imported on first use, the lightest first, so that --help and the wizard's first frame do not wait for the planner.
-_HOMES = ("sources.hub.access", "recipe", "recipe_file", "report", "api")
+_HOMES = ("sources.hub.access", "recipe", "recipe_file", "report", "api", "evaluation.conversation")
 
 if not TYPE_CHECKING:
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .errors import Refused
 from .events import Listener, Progress, ignore
@@ -14,8 +14,8 @@ from .planning.capacity import torchrun_place
 from .planning.compared_formats import notices_of_all, plans_to_compare
 from .planning.output.folder import default_output
 from .planning.output.unfinished import version_of_unfinished_work
-from .planning.pairing import what_to_verify
-from .planning.plan import Plan
+from .planning.pairing import Pair, what_to_verify
+from .planning.plan import OutputSpec, Plan
 from .planning.resolve import make_plan, resolve
 from .planning.runtimes.serving import serving_command
 from .recipe import Recipe
@@ -23,6 +23,9 @@ from .report import Quality, Report
 from .sources.hub.access import DEFAULT_ACCESS, HubAccess
 from .sources.model import Model
 from .sources.opening import open_model
+
+if TYPE_CHECKING:
+    from .evaluation.conversation import Conversation
 
 
 @dataclass(frozen=True)
@@ -204,3 +207,30 @@ def verify(
     if is_broken(report.quality):
         raise broken(report.quality, "Convert it again, or check that --source is the model that it was made from.")
     return report
+
+
+def chat(
+    folder: str | Path,
+    *,
+    source: str | Path | Recipe | None = None,
+    device: str | None = None,
+    access: HubAccess = DEFAULT_ACCESS,
+    on_event: Listener = ignore,
+) -> "Conversation":
+    """Loads a checkpoint and its source, so that both can answer prompts. The source is found as for `verify`."""
+    on_event(Progress("prepare", 0, 1, "loading libraries"))
+    found, device = _with_its_source(folder, source, access), _checked_device(device)
+    from .evaluation.conversation import open_conversation
+
+    return open_conversation(found, absolute(folder), device, access, on_event)
+
+
+def _with_its_source(folder: str | Path, source: str | Path | Recipe | None, access: HubAccess) -> Pair | OutputSpec:
+    if isinstance(found := what_to_verify(folder, source, access), Pair):
+        return found
+    recipe = found.changed(output=str(absolute(folder)))
+    return resolve(recipe, open_model(recipe, access), is_written=True).require_spec()
+
+
+def _checked_device(name: str | None) -> str | None:
+    return Recipe.of({"model": ".", "device": name}).device

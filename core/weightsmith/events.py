@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, get_args
 
-Stage = Literal["prepare", "download", "search", "convert", "verify", "compare"]
+Stage = Literal["prepare", "download", "search", "convert", "verify", "compare", "load", "score", "start", "upload"]
 
 
 @dataclass(frozen=True)
 class Progress:
-    """A stage has finished `done` of `total` units. They are bytes for a download, and otherwise steps."""
+    """A stage has finished `done` of `total` units. They are bytes for a download or an upload, and otherwise steps."""
 
     stage: Stage
     done: int

@@ -13,6 +13,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from .answers import DEFAULT_ANSWER_TOKENS
     from .data.dataset_rows import dataset_documents, pinned
     from .data.documents import Chat, Document, Tokens
     from .data.origin import BUILTIN, DEFAULT_SAMPLES, Data, find_data
@@ -63,6 +64,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BUILTIN",
+    "DEFAULT_ANSWER_TOKENS",
     "DEFAULT_SAMPLES",
     "FORMATS",
     "GPUS_IN_A_MACHINE",
@@ -129,7 +131,7 @@ __all__ = [
 
 # The modules in which a name is looked for. Those that the first frame and --help need come first.
 _HOMES = (
-    *("errors", "events", "files", "sources.hub.search", "recipe", "report", "recipe_file"),
+    *("answers", "errors", "events", "files", "sources.hub.search", "recipe", "report", "recipe_file"),
     *("data.documents", "data.origin", "formats.catalogue", "output_folder", "planning.advice"),
     *(
         "planning.choices",
