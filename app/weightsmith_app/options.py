@@ -38,10 +38,11 @@ reporting = _together(
     click.option("--json", "as_json", is_flag=True, help="Print one JSON object on stdout."),
     click.option("--traceback", is_flag=True, expose_value=False, help="Show the traceback of an error."),
 )
+token = click.option(
+    "--token", metavar="TOKEN", help="A Hub token. HF_TOKEN or 'hf auth login' keep it out of your history."
+)
 hub = _together(
-    click.option(
-        "--token", metavar="TOKEN", help="A Hub token. HF_TOKEN or 'hf auth login' keep it out of your history."
-    ),
+    token,
     click.option("--cache-dir", metavar="DIR", help="Where downloads are kept."),
     _switch("--offline", "Use only what is already downloaded."),
     _switch("--trust-remote-code", "Run the tokenizer's own Python code. A model's code is never run."),

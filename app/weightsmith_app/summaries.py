@@ -14,6 +14,7 @@ from weightsmith.wording import duration, size
 from .drawing import plain, roughly, short_path, table_rows
 
 Rows = list[tuple[str, str]]
+_FEW_QUESTIONS = 100
 
 
 def as_table(rows: Rows) -> Table:
@@ -116,8 +117,9 @@ def machine_rows(readiness: frontend.Readiness) -> Rows:
 
 
 def quality_rows(quality: weightsmith.Quality) -> Rows:
+    text = "built-in text" if quality.text == "builtin" else quality.text
     rows = [
-        ("KL", f"{quality.kl:.4f} per token (0 is identical), on {quality.tokens:,} tokens of {quality.text}"),
+        ("KL", f"{quality.kl_text} per token (0 is identical), on {quality.tokens:,} tokens of {text}"),
         quality.headline,
         ("Top-1", f"{quality.top1:.1%} of next-token guesses agree with the source"),
     ]
@@ -126,6 +128,26 @@ def quality_rows(quality: weightsmith.Quality) -> Rows:
     if quality.draft_top1 is not None:
         rows.append(("Draft", f"{quality.draft_top1:.1%} of its guesses agree with the float draft's"))
     return rows
+
+
+def verdict_rows(quality: weightsmith.Quality, format: str) -> Rows:
+    """Say what the loss means, how it compares with the format's usual one, and what to try if it is high."""
+    return labelled("Quality", [sentence for sentence in weightsmith.Verdict.of(quality, format) if sentence])
+
+
+def task_lines(tasks: Mapping[str, weightsmith.TaskScore]) -> list[str]:
+    """Return a table of every metric of these tasks, and a legend."""
+    table = [["Task", "Metric", "Questions", "Source", "Result", "Recovery"]]
+    for name, task in tasks.items():
+        for metric, one in task.metrics.items():
+            table.append(
+                [name, metric, str(task.questions), f"{one.source:.4f}", f"{one.result:.4f}", one.recovery_text]
+            )
+    legend = "Recovery is the result's score in percent of the source's, ± its standard error."
+    advice = "A gap from 100% within twice that error may be chance."
+    if min(task.questions for task in tasks.values()) < _FEW_QUESTIONS:
+        advice += f" Under {_FEW_QUESTIONS} questions, the error itself is rough."
+    return [*(row.plain.rstrip() for row in table_rows(table, right=(2, 3, 4))), "", legend, advice]
 
 
 def mix_of(layer_formats: Mapping[str, str]) -> str:
@@ -145,8 +167,11 @@ def report_rows(report: weightsmith.Report) -> Rows:
         *([("Mix", mix_of(report.layer_formats))] if report.layer_formats else []),
         ("Weights", f"{size(report.source_bytes)} -> {size(report.weight_bytes)}"),
         ("Quantized", f"{report.quantized_share:.1%} of the weights"),
-        ("Quality", quality.verdict if quality else "not verified"),
+        *(verdict_rows(quality, report.format) if quality else [("Quality", "not verified")]),
         *(quality_rows(quality) if quality else ()),
+        *labelled(
+            "Tasks", [f"{name}: {task.recovery_text} of the source's score" for name, task in report.tasks.items()]
+        ),
         ("Time", f"{duration(report.seconds)} on {report.device}"),
         ("Peak memory", peak_memory(report)),
         *([("Loads in", report.loads_in)] if report.loads_in else []),

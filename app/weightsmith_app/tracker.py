@@ -33,7 +33,7 @@ class StageState:
         last = self.last
         if self.is_done:
             return f"done in {duration(last.at - self.first.at)}"
-        where = f"{size(last.done)} of {size(last.total)}" if last.stage == "download" else last.detail
+        where = f"{size(last.done)} of {size(last.total)}" if last.stage in ("download", "upload") else last.detail
         return where if self.seconds_left is None else f"{where}, {duration(self.seconds_left)} left"
 
     @property

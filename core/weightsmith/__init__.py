@@ -8,13 +8,29 @@ from .errors import Failed, Problem, Refused, WeightsmithError
 from .events import Batch, Event, LayerError, Notice, Progress
 
 if TYPE_CHECKING:
-    from .api import Compared, Inspection, chat, compare, convert, inspect, plan, verify
+    from .api import (
+        Compared,
+        ExistingOutput,
+        Inspection,
+        chat,
+        compare,
+        convert,
+        evaluate,
+        existing_output,
+        inspect,
+        plan,
+        verify,
+    )
+    from .deployment.serve_plan import ServePlan, plan_serving
+    from .deployment.server import Server, serve
+    from .deployment.upload import Upload, plan_upload, push
     from .evaluation.conversation import Conversation
     from .planning.plan import Plan
     from .recipe import Calibration, Recipe
     from .recipe_file import load_recipe, save_recipe
-    from .report import Quality, Report
+    from .report import Quality, Report, Score, TaskScore
     from .sources.hub.access import HubAccess
+    from .verdict import Verdict
 
 __all__ = [
     "Answers",
@@ -23,6 +39,7 @@ __all__ = [
     "Compared",
     "Conversation",
     "Event",
+    "ExistingOutput",
     "Failed",
     "HubAccess",
     "Inspection",
@@ -35,19 +52,34 @@ __all__ = [
     "Recipe",
     "Refused",
     "Report",
+    "Score",
+    "ServePlan",
+    "Server",
+    "TaskScore",
+    "Upload",
+    "Verdict",
     "WeightsmithError",
     "chat",
     "compare",
     "convert",
+    "evaluate",
+    "existing_output",
     "inspect",
     "load_recipe",
     "plan",
+    "plan_serving",
+    "plan_upload",
+    "push",
     "save_recipe",
+    "serve",
     "verify",
 ]
 
 # Imported on first use, the lightest first, so that --help and the wizard's first frame do not wait for the planner.
-_HOMES = ("sources.hub.access", "recipe", "recipe_file", "report", "api", "evaluation.conversation")
+_HOMES = (
+    *("sources.hub.access", "recipe", "recipe_file", "report", "verdict", "api"),
+    *("deployment.upload", "deployment.server", "evaluation.conversation"),
+)
 
 if not TYPE_CHECKING:
 

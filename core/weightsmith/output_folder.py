@@ -88,6 +88,15 @@ def was_edited(output: Path, name: str, report: Report) -> bool:
     return (output / name).stat().st_size != report.files[name]
 
 
+def damaged_files(folder: Path, report: Report) -> list[str]:
+    """The report's files that are gone, and the weights that have another size. The card may have been deleted."""
+
+    def is_whole(path: Path, size: int) -> bool:
+        return path.is_file() and (path.suffix != ".safetensors" or path.stat().st_size == size)
+
+    return [name for name, size in report.files.items() if name != "README.md" and not is_whole(folder / name, size)]
+
+
 def publish(output: Path, staging: Path) -> None:
     """Make the staged files the output: by one rename where the folder is new, and otherwise file by file."""
     if not output.exists():

@@ -33,15 +33,25 @@ def recipe_to_yaml(recipe: Recipe) -> str:
 
 
 def save_recipe(recipe: Recipe, path: str | Path) -> Path:
-    """Writes a recipe file. An earlier recipe at that path is replaced; any other file is refused."""
+    """Writes a recipe file. An earlier recipe at that path is replaced; any other file is refused.
+
+    Paths within the file's folder are written relative to it, so that the folder can move as a whole.
+    """
     path = absolute(path)
     _require_replaceable(path)
+    recipe = recipe.with_inputs(lambda name: _relative(name, path.parent))
+    if recipe.output and recipe.version > 1:
+        recipe = recipe.changed(output=_relative(str(absolute(recipe.output)), path.parent))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, recipe_to_yaml(recipe).encode())
     except OSError as error:
         raise Refused(f"Cannot save the recipe as {path}: {error.strerror}.", "Choose another path.") from error
     return path
+
+
+def _relative(name: str, folder: Path) -> str:
+    return f"./{Path(name).relative_to(folder)}" if folder in Path(name).parents else name
 
 
 def _require_replaceable(path: Path) -> None:
@@ -52,7 +62,7 @@ def _require_replaceable(path: Path) -> None:
         return
     try:
         # A training config may hold nothing but `model:`, which is also a recipe. Saved recipes say their version.
-        is_recipe = path.is_file() and _read(path).model_fields_set > {"model"}
+        is_recipe = path.is_file() and read_recipe(path).model_fields_set > {"model"}
     except Refused:
         is_recipe = False
     if not is_recipe:
@@ -68,15 +78,18 @@ def load_recipe(path: str | Path) -> Recipe:
     path = absolute(path)
     if path.is_dir():
         path /= RECIPE_FILE
-    recipe = _read(path)
+    recipe = read_recipe(path)
     if aliased := {key: checksum for key in INPUTS if (checksum := checksum_in(getattr(recipe, key)))}:
         recipe = recipe.changed(checksums=recipe.checksums | aliased)
     if _is_in_an_output(path):
         recipe = recipe.changed(output=str(path.parent))
+    elif recipe.output and recipe.version > 1:  # in version 1 it is relative to the current folder
+        recipe = recipe.changed(output=str(absolute(path.parent / os.path.expanduser(recipe.output))))  # noqa: PTH111
     return recipe.with_inputs(lambda name: _beside(path_of(name), path.parent))
 
 
-def _read(path: Path) -> Recipe:
+def read_recipe(path: Path) -> Recipe:
+    """Reads a recipe file as it stands, without resolving its paths."""
     fix = "Write one 'key: value' a line, indented with spaces; put a value with : * or # in single quotes."
     try:
         root = yaml.compose(_respaced(read_text(path, limits.RECIPE_BYTES)), Loader=yaml.SafeLoader)

@@ -73,6 +73,28 @@ class Continuation(BaseModel):
     converted: str
 
 
+class Score(BaseModel):
+    """One metric of a task, for the source and the result."""
+
+    source: float
+    result: float
+    recovery: float | None = None  # the result in percent of the source, turned over where less is better
+    recovery_error: float | None = None  # its standard error, from the two models' answers to the same questions
+
+    @property
+    def recovery_text(self) -> str:
+        error = "" if self.recovery_error is None else f" ± {self.recovery_error:.1f}"
+        return "undefined" if self.recovery is None else f"{self.recovery:.1f}%{error}"
+
+
+class TaskScore(Score):
+    """A task's first metric, and all of its metrics by name."""
+
+    metric: str
+    questions: int
+    metrics: dict[str, Score]
+
+
 class Report(BaseModel):
     """A finished job's facts. Every field has a default and unknown ones are kept, so any release opens any report."""
 
@@ -105,6 +127,7 @@ class Report(BaseModel):
     peak_ram_bytes: int = 0
     peak_gpu_bytes: int | None = None
     quality: Quality | None = None
+    tasks: dict[str, TaskScore] = {}  # what `eval` measured
     layer_formats: dict[str, str] = {}  # what `auto` chose
     layer_errors: dict[str, float] = {}  # as in `LayerError` events
     continuation: Continuation | None = None

@@ -4,7 +4,7 @@ import sys
 
 import weightsmith
 from weightsmith import HubAccess, Notice, Recipe, Refused, jobs
-from weightsmith.frontend import absolute
+from weightsmith.frontend import Ended, absolute
 from weightsmith.wording import printable
 
 from .output import print_ending, print_json, print_notice, progress_display
@@ -35,8 +35,13 @@ def start(
         else:
             print(f"Started job {job.id}. Follow it with: weightsmith attach {job.id}")
         return 0
+    return print_ending(convert_here(recipe, access, overwrite=overwrite, save_recipe=save_recipe), as_json=as_json)
+
+
+def convert_here(recipe: Recipe, access: HubAccess, *, overwrite: bool, save_recipe: str | None = None) -> Ended:
+    """Run a recipe in this process, showing its progress."""
     with progress_display() as show:
         job, ended = jobs.run_here(recipe, overwrite=overwrite, access=access, on_event=show, save_recipe=save_recipe)
     if ended.state == "failed" and "--traceback" in sys.argv:
         print(printable(job.log_path.read_text(errors="replace")), file=sys.stderr)
-    return print_ending(ended, as_json=as_json)
+    return ended

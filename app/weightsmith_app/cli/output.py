@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import TextIO
 
 from rich.console import Console
 
@@ -27,8 +28,8 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
-def print_text(text: str) -> None:
-    print(printable(text))
+def print_text(text: str, file: TextIO | None = None) -> None:
+    print(printable(text), file=file)
 
 
 def print_rows(rows: Rows) -> None:

@@ -24,9 +24,14 @@ def open_wizard(subject: str | None = None, access: HubAccess | None = None) -> 
     if not has_terminal():
         fix = "Without one, use 'weightsmith convert MODEL -o DIR' or 'weightsmith run RECIPE'."
         raise Refused("The wizard needs a terminal.", fix)
-    path = absolute(subject or ".")
-    is_recipe = (path.is_file() or path.suffix.lower() in (".yaml", ".yml")) and not is_checkpoint_file(path)
-    return run_wizard(weightsmith.load_recipe(path) if is_recipe else subject or None, access or HubAccess())
+    opened = weightsmith.load_recipe(subject) if subject and is_recipe_file(subject) else subject or None
+    return run_wizard(opened, access or HubAccess())
+
+
+def is_recipe_file(name: str) -> bool:
+    """Tell whether an argument that may be a model or a recipe is the latter."""
+    path = absolute(name)
+    return (path.is_file() or path.suffix.lower() in (".yaml", ".yml")) and not is_checkpoint_file(path)
 
 
 def run_wizard(subject: weightsmith.Recipe | str | jobs.Job | None, access: HubAccess) -> int:

@@ -41,7 +41,7 @@ def write_records(spec: OutputSpec, messages: Messages, report: Report, folder: 
     recipe = public_recipe(spec.recipe)
     for path, alias in aliases(spec.recipe).items():
         remember(alias, path)
-    (folder / CARD_FILE).write_bytes(with_quality(spec.card(), report.quality))
+    (folder / CARD_FILE).write_bytes(with_quality(spec.card(), report.quality, report.format))
     write_atomically(folder / RECIPE_FILE, recipe_to_yaml(recipe).encode())
     report.digests = {name: digest_of(folder / name) for name in report.files if not name.endswith(".safetensors")}
     public = {

@@ -4,10 +4,13 @@ import click
 
 from weightsmith import Refused
 from weightsmith.frontend import absolute, nearest
+from weightsmith.wording import listed
 
 from ..compat import compat
-from . import attach, cancel, chat, compare, convert, inspect, jobs, plan, run, verify, wizard
+from ..session import has_terminal
+from . import attach, cancel, chat, compare, convert, eval, inspect, jobs, plan, push, run, serve, verify, wizard
 
+_SYNONYMS = {"quantize": "convert", "upload": "push", "publish": "push", "evaluate": "eval", "generate": "chat"}
 _COMMANDS = (
     compat,
     attach.attach,
@@ -15,10 +18,13 @@ _COMMANDS = (
     chat.chat,
     compare.compare,
     convert.convert,
+    eval.evaluate,
     inspect.inspect,
     jobs.list_jobs,
     plan.plan,
+    push.push,
     run.run,
+    serve.serve,
     verify.verify,
     wizard.wizard,
 )
@@ -30,9 +36,18 @@ class _WizardByDefault(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if args and args[0] in (*self.commands, "-h", "--help", "--version"):
             return super().parse_args(ctx, args)
-        is_name = args and "/" not in args[0] and not absolute(args[0]).exists()
-        if is_name and (close := nearest(args[0], self.commands, cutoff=0.75)):
-            raise Refused(f"There is no command '{args[0]}'.", f"Did you mean '{close}'?")
+        word = args[0] if args else "-"
+        if "/" not in word and not word.startswith("-") and not absolute(word).exists():
+            # A lone word may be a Hub id, such as gpt2. The wizard takes no second one.
+            cannot_be_a_model = not has_terminal() or any(not other.startswith("-") for other in args[1:2])
+            close = _SYNONYMS.get(word.lower()) or nearest(
+                word.lower(), self.commands, 0.5 if cannot_be_a_model else 0.75
+            )
+            if close or (cannot_be_a_model and not word.lower().endswith((".yaml", ".yml"))):
+                fix = (
+                    f"Did you mean '{close}'?" if close else f"The commands are {listed(sorted(self.commands), 'and')}."
+                )
+                raise Refused(f"There is no command '{word}'.", fix)
         return super().parse_args(ctx, ["wizard", *args])
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import click
 
 import weightsmith
 from weightsmith import HubAccess, Notice, Recipe, Refused, frontend
+from weightsmith.frontend import absolute
 from weightsmith.wording import size
 
 from ... import options
@@ -19,12 +21,13 @@ from ..output import (
     print_notice,
     print_rows,
 )
+from ..session import is_recipe_file
 
 _NO_ESTIMATES = {"serving": None, "converting": None}
 
 
 @click.command()
-@click.argument("model")
+@click.argument("model", metavar="MODEL | RECIPE")
 @options.destination
 @options.recipe
 @options.hub
@@ -33,8 +36,17 @@ def plan(as_json: bool, overwrite: bool, save_recipe: str | None, **given: Any) 
     """Check a conversion and show what it would write."""
     access = options.take_access(given)
     try:
-        asked = options.recipe_from(given)
+        asked = _asked(given)
         planned = weightsmith.plan(asked, overwrite=overwrite, access=access)
+        found = (
+            None
+            if overwrite or planned.ok or not is_recipe_file(given["model"])
+            else weightsmith.existing_output(asked, access=access)
+        )
+        if found and not found.differences:
+            print_notice(Notice(f"{found.report.output} is up to date, so 'run' would keep it."))
+            elsewhere = weightsmith.plan(asked.changed(output=None), access=access)
+            planned = replace(planned, messages=elsewhere.messages)
     except Refused as error:
         if as_json:
             problems = list(map(str, error.problems))
@@ -47,6 +59,19 @@ def plan(as_json: bool, overwrite: bool, save_recipe: str | None, **given: Any) 
     if save_recipe and planned.ok:
         save(planned.recipe, save_recipe)
     return 0 if planned.ok else 2
+
+
+def _asked(given: dict[str, Any]) -> Recipe:
+    """The recipe of the options, or that of a file with the options applied to it."""
+    typed = options.recipe_from(given)
+    if not is_recipe_file(typed.model):
+        return typed
+    saved = weightsmith.load_recipe(typed.model)
+    changes = typed.model_dump(include={key for key, value in given.items() if value} - {"model"})
+    calibration = saved.calibration.model_dump(exclude_unset=True) | typed.calibration.model_dump(exclude_unset=True)
+    is_its_own = saved.output and absolute(typed.model) == absolute(saved.output) / frontend.RECIPE_FILE
+    changes = ({"output": None} if is_its_own else {}) | changes
+    return saved.changed(**changes, calibration=calibration, verify=saved.verify and typed.verify)
 
 
 def _print_plan(asked: Recipe, planned: weightsmith.Plan, access: HubAccess, *, as_json: bool) -> list[str]:

@@ -48,7 +48,7 @@ _FLAGS = (
     Flag("--use_weight_only", "`--format int8_wo`, or as the next flag says", SWITCH),
     Flag(
         "--weight_only_precision",
-        "`--format int8_wo`, `int4_wo`, `int4_awq` or `w4a8_awq`. GPTQ is refused",
+        "`--format int8_wo`, `int4_wo`, `int4_awq` or `w4a8_awq`. Only importing a GPTQ checkpoint is refused",
         _PRECISION | {"nargs": "?", "const": "int8"},
         "it goes with --use_weight_only",
     ),

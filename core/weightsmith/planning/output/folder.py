@@ -26,14 +26,18 @@ def staged_bytes(output: Path) -> int:
 
 def default_output(recipe: Recipe) -> Path:
     """A free name in the current folder; or beside that folder, where it is the model's or an earlier output."""
+    return next(path for path in default_outputs(recipe) if not path.exists() or was_just_published(path))
+
+
+def default_outputs(recipe: Recipe) -> Iterator[Path]:
+    """The names that `default_output` tries, without end."""
     model = absolute(recipe.model)
     folder = model.parent if Path.cwd().is_relative_to(model) else Path.cwd()
     folder = folder.parent if (folder / REPORT_FILE).exists() else folder
     name = re.sub(r"[^\w.-]+", "-", model.stem if model.is_file() else model.name)
     keeps_its_format = "format" not in recipe.model_fields_set and os.access(model / RECIPE_FILE, os.R_OK)
     name += f"-tp{recipe.tp}" if keeps_its_format else f"-{recipe.format}"
-    paths = (folder / (name if number == 1 else f"{name}-{number}") for number in count(1))
-    return next(path for path in paths if not path.exists() or was_just_published(path))
+    return (folder / (name if number == 1 else f"{name}-{number}") for number in count(1))
 
 
 def output_problems(

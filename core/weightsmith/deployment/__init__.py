@@ -1,0 +1,1 @@
+"""What follows a conversion: starting a server on an output, and uploading it to the Hub."""
