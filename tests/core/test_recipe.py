@@ -109,4 +109,7 @@ def test_any_recipe_survives_saving_and_loading(values):
         with suppress(Refused):  # its type allows more than the schema does
             recipe = recipe.changed(**{key: value})
     with tempfile.TemporaryDirectory() as scratch:
-        assert load_recipe(save_recipe(recipe, Path(scratch, "r.yaml"))) == recipe
+        loaded = load_recipe(save_recipe(recipe, Path(scratch, "r.yaml")))
+    # The output is the same folder, though its path may now be absolute.
+    assert loaded.changed(output=recipe.output) == recipe
+    assert absolute(loaded.output or ".") == absolute(recipe.output or ".")
