@@ -39,7 +39,8 @@ class Quality(BaseModel):
     @property
     def kl_text(self) -> str:
         """The KL, with its standard error where that is known."""
-        return f"{self.kl:.4f}" + (f" ± {self.kl_error:.4f}" if self.kl_error is not None else "")
+        style = ".1e" if 0 < self.kl < 1e-4 else ".4f"
+        return f"{self.kl:{style}}" + (f" ± {self.kl_error:{style}}" if self.kl_error is not None else "")
 
     @property
     def headline(self) -> tuple[str, str]:

@@ -62,7 +62,7 @@ def _meaning(quality: Quality) -> str:
         return "It picked the same next token as the source everywhere in the text."
     every = 1 / (1 - quality.top1)
     how_often = f"about 1 time in {every:,.0f}" if every >= 2 else "most of the time"
-    return f"It picks another next token than the source {how_often}, and from there on an answer is worded otherwise."
+    return f"Its next token differs from the source's {how_often}, so long answers will not match word for word."
 
 
 def _comparison(kl: float, format: str, least: float, most: float) -> str:

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from weightsmith import Calibration, Recipe, Refused, load_recipe, save_recipe
+from weightsmith.files import absolute
 
 CLEAN = "version: 1\nmodel: owner/name\nformat: int4_awq\ntp: 2\ncalibration:\n  samples: 8\n"
 
@@ -107,6 +108,7 @@ def test_any_recipe_survives_saving_and_loading(values):
     recipe = Recipe(model="owner/name")
     for key, value in values.items():
         with suppress(Refused):  # its type allows more than the schema does
+            absolute(value if key == "output" and value else ".")  # not every text can be a path
             recipe = recipe.changed(**{key: value})
     with tempfile.TemporaryDirectory() as scratch:
         loaded = load_recipe(save_recipe(recipe, Path(scratch, "r.yaml")))

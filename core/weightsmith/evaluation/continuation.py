@@ -13,7 +13,7 @@ from .generation import load_whole, why_no_text
 from .model_stream import ModelStream
 from .verifier import Verifier
 
-_PROMPT, _MOST_TOKENS = "The three largest cities in Europe are", 12
+_PROMPT, _MOST_TOKENS = "The three largest cities in Europe are", 8
 
 
 class _OutOfTime(Exception):
