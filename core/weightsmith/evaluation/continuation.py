@@ -44,6 +44,6 @@ def continuation(verifier: Verifier, tokenizer: Tokenizer, seconds: float) -> Co
             tokens.append(token)
         return tokenizer.decode(tokens)[len(tokenizer.decode(prompt)) :]
 
-    with suppress(_OutOfTime):
+    with suppress(_OutOfTime, torch.OutOfMemoryError):  # a sample is not worth a failed job
         return Continuation(prompt=_PROMPT, converted=written_by(verifier.written), source=written_by(verifier.source))
     return None

@@ -38,17 +38,21 @@ def run(recipes: tuple[str, ...], as_json: bool, overwrite: bool, update: bool, 
     access = options.take_access(given)
     if len(recipes) > 1 and (detach or given["output"]):
         raise Refused("-o and --detach are for one recipe.", "Run the recipes one by one, or give each an 'output'.")
-    if detach:
-        recipe, _ = _recipe_in(recipes[0], given, replaces=overwrite)
-        return start(recipe, access, overwrite=overwrite, detach=True, as_json=as_json)
     if len(recipes) == 1:
-        return print_ending(_run(recipes[0], given, access, overwrite, update).ended, as_json=as_json)
+        recipe, kept = _to_do(recipes[0], given, access, overwrite, update)
+        if kept:
+            return print_ending(kept, as_json=as_json)
+        return start(recipe, access, overwrite=overwrite or update, detach=detach, as_json=as_json)
 
     outcomes = [_Outcome("not run", Ended("cancelled", _INTERRUPTED))] * len(recipes)
     for index, path in enumerate(recipes):
         print_notice(Notice(f"Recipe {index + 1} of {len(recipes)}: {path}"))
         try:
-            outcomes[index] = _run(path, given, access, overwrite, update)
+            recipe, kept = _to_do(path, given, access, overwrite, update)
+            if kept:
+                outcomes[index] = _Outcome("up to date", kept)
+            else:
+                outcomes[index] = _outcome_of(convert_here(recipe, access, overwrite=overwrite or update))
         except WeightsmithError as error:
             outcomes[index] = _outcome_of(Ended("failed", 2 if isinstance(error, Refused) else 1, str(error)))
         if (ended := outcomes[index].ended).exit_code:
@@ -71,18 +75,21 @@ def _recipe_in(path: str, given: dict[str, Any], *, replaces: bool) -> tuple[Rec
     return saved.changed(**changes, **({"output": None} if repeats else {})), repeats
 
 
-def _run(path: str, given: dict[str, Any], access: HubAccess, overwrite: bool, update: bool) -> _Outcome:
+def _to_do(
+    path: str, given: dict[str, Any], access: HubAccess, overwrite: bool, update: bool
+) -> tuple[Recipe, Ended | None]:
+    """The file's recipe, and its outcome already if its output is up to date."""
     recipe, repeats = _recipe_in(path, given, replaces=overwrite or update)
     found = None if repeats or overwrite else weightsmith.existing_output(recipe, access=access)
     if found and not found.differences:
         print_notice(Notice(f"{found.report.output} is up to date."))
-        return _Outcome("up to date", Ended("done", 0, report=found.report.model_dump()))
+        return recipe, Ended("done", 0, report=found.report.model_dump())
     if found and not update:
         cause = (
             f"The output {found.report.output} already exists, and differs in {listed(found.differences, 'and', 5)}."
         )
         raise Refused(cause, "Add --update or --overwrite to replace it, or choose another folder with -o.")
-    return _outcome_of(convert_here(recipe, access, overwrite=overwrite or update))
+    return recipe, None
 
 
 def _outcome_of(ended: Ended) -> _Outcome:
