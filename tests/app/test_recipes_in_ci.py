@@ -107,3 +107,20 @@ def test_a_limit_that_cannot_be_checked_is_refused_before_the_work(llama, out, t
 def test_an_unknown_command_names_the_nearest(words, fix, run):
     with pytest.raises(Refused, match=f"There is no command '{words[0]}'.*{fix}"):
         run(*words)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"format": "fp8", "kv_cache": "fp8"},
+        {"format": "W4A16", "layer_format": "down_proj=int8_wo", "exclude": "layers.0.mlp.*"},
+        {"format": "auto", "max_size": 1_300_000},
+        {"format": "int8_sq", "runtime": "trtllm-engine", "tp": 2},
+    ],
+    ids=lambda settings: settings["format"],
+)
+def test_what_a_job_pins_does_not_make_its_own_output_out_of_date(settings, llama, out):
+    recipe = recipe_for(llama, output=str(out), calibration={"samples": 2}, **settings)
+    weightsmith.convert(recipe)
+    assert weightsmith.existing_output(recipe).differences == []
+    assert weightsmith.existing_output(weightsmith.load_recipe(out)).differences == []
