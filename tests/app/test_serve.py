@@ -16,6 +16,7 @@ import weightsmith
 from support.checkpoints import QUICK, convert, read_json
 from support.command import WEIGHTSMITH
 from support.command import weightsmith as command
+from support.companions import save_draft
 from weightsmith import Failed, Progress, Refused
 
 STAND_IN = """
@@ -140,3 +141,12 @@ def test_a_reports_own_command_is_never_run_and_remote_code_needs_consent(llama,
     assert "--trust-remote-code" in weightsmith.plan_serving(out, port=port).problem.fix
     plan = weightsmith.plan_serving(out, port=port, program=program.parents[1], trust_remote_code=True)
     assert (plan.problem, plan.words[:-4]) == (None, (str(program), "serve", str(out), "--trust-remote-code"))
+
+
+@pytest.mark.parametrize("runtime", ["vllm", "sglang"])
+def test_a_draft_is_served_beside_its_base_model(runtime, deep_llama, tmp_path, out, port):
+    report = convert(
+        save_draft(tmp_path / "draft"), out, format="full_prec", runtime=runtime, base_model=str(deep_llama)
+    )
+    words = weightsmith.plan_serving(out, port=port).words
+    assert list(words[:-4]) == shlex.split(report.command) and str(deep_llama) in words
