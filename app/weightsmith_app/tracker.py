@@ -38,7 +38,12 @@ class StageState:
 
     @property
     def seconds_left(self) -> float | None:
-        """Estimate the time left. It is None until a step has been timed, and at the head, which is unlike a layer."""
+        """The time left of the whole job if the core has said it, or else an estimate for this stage.
+
+        It is None until a step has been timed, and at the head, which is unlike a layer.
+        """
+        if self.last.left is not None:
+            return self.last.left
         steps = self.last.done - self.paced_from.done
         if steps <= 0 or self.last.detail == "head":
             return None

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, get_args
 
-Stage = Literal["prepare", "download", "search", "convert", "verify", "compare", "load", "score", "start", "upload"]
+Stage = Literal[
+    "prepare", "download", "search", "gradients", "convert", "verify", "compare", "load", "score", "start", "upload"
+]
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class Progress:
     total: int
     detail: str = ""
     at: float = field(default_factory=time.time)
+    left: float | None = None  # the seconds until the whole job is done, where a conversion can tell
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ class Scorer:
             return self._with_experts_stacked(folder)
         for group in () if rounds_activations else config.quantization_config["config_groups"].values():
             group["input_activations"] = None
-        unpacked = CompressedTensorsConfig(run_compressed=False)
+        unpacked = CompressedTensorsConfig(dequantize=True)
         model = AutoModelForCausalLM.from_pretrained(folder, config=config, quantization_config=unpacked)
         return model.float().requires_grad_(False)
 

@@ -21,6 +21,7 @@ class PretendGpu(TorchFunctionMode):
     """The mark is on a tensor's storage, so that views and parameters share it."""
 
     operations = waits = 0  # the host waits for a real GPU whenever it needs a value from there
+    bytes_moved = 0  # between the host and the GPU
 
     def __torch_function__(self, function, types, positional=(), named=None):
         named, name = dict(named or {}), getattr(function, "__name__", "")
@@ -51,6 +52,9 @@ class PretendGpu(TorchFunctionMode):
             raise RuntimeError(f"{name} was given tensors on two devices")
         result = function(*positional, **named)
         self.operations += on_gpu
+        self.bytes_moved += (
+            tensors[1].nbytes if name == "copy_" and is_marked(tensors[0]) != is_marked(tensors[1]) else 0
+        )
         return marked(result) if on_gpu and name != "copy_" else result
 
     def _placed(self, function, name, positional, named, device):
@@ -62,6 +66,7 @@ class PretendGpu(TorchFunctionMode):
             return result
         if name in ("to", "cpu") and is_marked(result) != (device.type == "cuda"):
             result = result.clone()
+            self.bytes_moved += result.nbytes
         return marked(result) if device.type == "cuda" else result
 
 

@@ -11,7 +11,8 @@ from ..architecture import CACHE, Block, InputGroup, Key
 from ..compute.activations import ActivationCache, OffloadPolicy
 from ..compute.process_group import SINGLE_PROCESS, ProcessGroup
 from ..models.runner import LoadedBlock
-from .observers import CacheObserver, InputObserver
+from .observers import CacheObserver, InputObserver, RoutingObserver
+from .streams import Streams
 
 
 @dataclass(frozen=True)
@@ -32,14 +33,22 @@ class StatsRequest:
     inputs: Mapping[InputGroup, bool] = field(default_factory=dict)  # and whether each needs its Hessian
     cache: bool = False
     library: Library | None = None  # calibrates the linears itself, with as many passes as it likes
+    routing: bool = False  # what the experts read, and which tokens go to each
+    streams: bool = False  # the algorithm runs the samples itself, in the float model and in its own quantized one
 
     def __bool__(self) -> bool:
-        return bool(self.inputs or self.cache)
+        return bool(self.inputs or self.cache or self.streams)
 
     def __or__(self, other: "StatsRequest") -> "StatsRequest":
         groups = (*self.inputs, *other.inputs)
         inputs = {group: bool(self.inputs.get(group) or other.inputs.get(group)) for group in groups}
-        return StatsRequest(inputs, self.cache or other.cache, self.library or other.library)
+        return StatsRequest(
+            inputs,
+            self.cache or other.cache,
+            self.library or other.library,
+            self.routing or other.routing,
+            self.streams or other.streams,
+        )
 
 
 @dataclass
@@ -49,6 +58,8 @@ class LayerStats:
     inputs: dict[InputGroup, InputObserver] = field(default_factory=dict)
     from_library: dict[Key, Calibrated] = field(default_factory=dict)
     cache: CacheObserver | None = None
+    routing: RoutingObserver | None = None
+    streams: Streams | None = None  # each algorithm that asks for them gets its own
     starved_experts: list[int] = field(default_factory=list)
     expert_tokens: list[int] = field(default_factory=list)
 
@@ -77,6 +88,12 @@ class CalibrationPass:
         self._hooks = [self._watch(block, input_group, tokens) for input_group in needs.inputs]
         if needs.cache:
             self.stats.cache, loaded.cache_hook = CacheObserver(loaded.device, kv_heads), self._see_cache
+
+    def watch_routing(self, tokens: int, offload: OffloadPolicy) -> None:
+        """`tokens` counts those of this process."""
+        if experts := self._loaded.experts:
+            self.stats.routing = RoutingObserver(experts.activation, tokens, offload)
+            experts.routing_hook = self.stats.routing.add
 
     def run(
         self, batches: Callable[[], Iterable[Tensor]], count: int, offload: OffloadPolicy | None
@@ -127,7 +144,7 @@ class CalibrationPass:
     def _watch(self, block: Block, input_group: InputGroup, tokens: int) -> torch.utils.hooks.RemovableHandle:
         linears = [key for key in input_group.linears if key in self._loaded.linears]
         first, experts = block.module(linears[0]), self._loaded.experts
-        # What all experts read is stats once, on every token; what one alone reads, on its own tokens.
+        # What all experts read is observed once, on every token; what one alone reads, on its own tokens.
         is_one_experts = first.is_routed and len(linears) == 1
         reader = experts if experts and first.is_routed and not is_one_experts else self._loaded.linears[linears[0]]
         expected = tokens // experts.count + 1 if experts and is_one_experts else tokens
@@ -136,7 +153,6 @@ class CalibrationPass:
             self._loaded.device,
             expected,
             with_hessian=self._needs.inputs[input_group],
-            offloaded=is_one_experts,
             dtype=self._loaded.dtype,
         )
 

@@ -46,9 +46,25 @@ _FP4_GLOBAL_HEADROOM = 1.5  # so that those larger scales still fit into FP8
 
 
 def search_scales(scheme: QuantScheme, weight: Tensor, hessian_diag: Tensor, amax: Tensor) -> ModuleTensors:
-    """The best scales [out, groups] for a weight [out, in]. `amax` sets a scale that covers the whole tensor."""
-    pieces = weight.split(rows_at_a_time(weight))
-    return joined_rows([_searched(scheme, rows, hessian_diag, amax) for rows in pieces])
+    """The best scales [out, groups] for a weight [out, in]. `amax` sets a scale that covers the whole tensor.
+
+    A batch of experts has one more axis in front of all three, and its `amax` is [experts, 1, 1].
+    """
+    rows = rows_at_a_time(weight)
+    if weight.ndim == 2:
+        return joined_rows([_searched(scheme, piece, hessian_diag, amax) for piece in weight.split(rows)])
+    experts, parts = max(1, rows // weight.shape[1]), []
+    for some, diagonals, amaxes in zip(
+        *(tensor.split(experts) for tensor in (weight, hessian_diag, amax)), strict=True
+    ):
+        found = [_searched(scheme, piece, diagonals[:, None], amaxes) for piece in some.split(rows, 1)]
+        parts.append(
+            {
+                name: value if name == "global_scale" else torch.cat([one[name] for one in found], 1)
+                for name, value in found[0].items()
+            }
+        )
+    return joined_rows(parts)
 
 
 def _searched(scheme: QuantScheme, weight: Tensor, hessian_diag: Tensor, amax: Tensor) -> ModuleTensors:
@@ -65,7 +81,11 @@ def _searched(scheme: QuantScheme, weight: Tensor, hessian_diag: Tensor, amax: T
             zero = scales["zero_point"][..., None]
             rounded = nearest(spec.element, (groups / step).add_(zero)).sub_(zero).mul_(step)
         else:
-            rounded = as_multiplied(scheme, nearest(spec.element, groups / step).mul_(step), global_scale)
+            rounded = as_multiplied(
+                scheme,
+                nearest(spec.element, groups / step).mul_(step),
+                None if global_scale is None else global_scale[..., None],
+            )
         return rounded.sub_(groups).square_().mul_(importance).sum(-1)
 
     best, least = unclipped, error(unclipped)

@@ -5,52 +5,87 @@ so the checkpoint needs no `g_idx`. Each layer is calibrated on the float model'
 """
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from ..architecture import InputGroup, Key
-from ..compute.process_group import ProcessGroup
 from ..dtypes import ceil_div
 from ..formats.methods import GPTQ_WEIGHTS_AT_ONCE
-from ..formats.quantize import CODE_TYPE, ModuleTensors, joined_rows, steps
-from ..formats.spec import QuantScheme
-from .clipping import search_scales
+from ..formats.quantize import ModuleTensors, joined_rows
+from .calibration_pass import LayerStats, StatsRequest
+from .expert_batches import ExpertInputs, ExpertSolver
 from .folding import Smoother
-from .gptq_solver import gptq_solve, ldl_factor
-from .observers import InputObserver
+from .hessian import DampedHessian
 from .rtn import GroupJob, RoundToNearest, stored_beside
-from .smoothing import search_pre_quant_scale
-
-# Damping: H_ii becomes 1.2 H_ii + min(1, 3 in_features / tokens) median(diag H). GPTQ's usual damping is 1% of the
-# mean. This is stronger, so that a small calibration set is not overfitted: the first term shrinks the correlations
-# between channels, and the second stands for the text that the samples lack.
-RELATIVE_DAMPING, PRIOR_TOKENS_PER_CHANNEL = 0.2, 3
+from .smoothing import balancing_scale, search_pre_quant_scale
 
 
 class GPTQ(RoundToNearest):
+    @cached_property
+    def needs(self) -> StatsRequest:
+        routes = any(self.is_routed(key) and self.applies_to(group) for group in self.schemes for key in group.linears)
+        return replace(super().needs, routing=routes)
+
     def needs_hessian(self, group: InputGroup) -> bool:
-        return self.applies_to(group)
+        return self.applies_to(group) and not self.is_one_experts(group)
+
+    def is_routed(self, key: Key) -> bool:
+        return self.layout.block.module(key).is_routed and key in self.layout.schemes
+
+    def is_one_experts(self, group: InputGroup) -> bool:
+        return len(group.linears) == 1 and self.is_routed(group.linears[0])
 
     def pre_quant_scale(self, job: GroupJob, smoother: Smoother) -> Tensor | None:
         if not (job.inputs and self.applies_to(job.group)):
             return None
-        found = search_pre_quant_scale(
-            job.scheme, job.weights, job.keys, job.inputs, smoother.feasible, self.recipe.alpha
-        )
+        if self.is_one_experts(job.group) and job.scheme.weights.element != "int8":  # too many to search for each
+            found = balancing_scale(job.weights, job.keys, job.inputs.hessian_diag)
+        else:
+            found = search_pre_quant_scale(
+                job.scheme, job.weights, job.keys, job.inputs, smoother.feasible, self.recipe.alpha
+            )
         if self.least_input_scale(job.scheme):  # only the factors' ratios matter, so lift the input above that floor
             found = found / (job.inputs.amax * found).amax().clamp(1e-2, 1)
         return self.job.processes.broadcast(found)
 
-    def round(self, job: GroupJob, pre_quant_scale: Tensor) -> Iterable[ModuleTensors]:
+    def quantize_groups(self, jobs: list[GroupJob], stats: LayerStats) -> None:
+        dense, routed = self.split_off_experts(jobs)
+        super().quantize_groups(dense, stats)
+        if routed:
+            first = next(job for job in routed if not self.is_one_experts(job.group))
+            assert stats.routing and first.inputs
+            shared = first.inputs.hessian(torch.arange(len(first.pre_quant_scale), device=self.device))
+            shared = shared.mul_(first.pre_quant_scale).mul_(first.pre_quant_scale[:, None])
+            self.quantize_experts(routed, ExpertInputs(stats.routing, shared))
+
+    def split_off_experts(self, jobs: list[GroupJob]) -> tuple[list[GroupJob], list[GroupJob]]:
+        """The jobs without the routed experts that this method solves, and the jobs of those."""
+        dense, routed = [], []
+        for job in jobs:
+            own = tuple(keys for keys in job.fused if self.is_routed(keys[0]) and self.applies_to(job.group))
+            routed += [replace(job, fused=own)] if own else []
+            if len(own) < len(job.fused):
+                dense.append(
+                    replace(job, fused=tuple(keys for keys in job.fused if not self.is_routed(keys[0]))) if own else job
+                )
+        return dense, routed
+
+    def quantize_experts(self, jobs: list[GroupJob], inputs: ExpertInputs) -> None:
+        for job, results in ExpertSolver(self, jobs, inputs).solved():
+            self.store(job, results)
+
+    def round(self, job: GroupJob) -> Iterable[ModuleTensors]:
         if not (job.inputs and self.applies_to(job.group)):
-            yield from super().round(job, pre_quant_scale)
+            yield from super().round(job)
             return
-        hessian = DampedHessian(job.scheme, job.inputs, pre_quant_scale, self.job.processes)
+        hessian = DampedHessian.observed(job.scheme, job.inputs, job.pre_quant_scale, self.job.processes)
         for keys in job.fused:
             yield from list(self._solved(hessian, job, keys))
 
-    def _solved(self, hessian: "DampedHessian", job: GroupJob, keys: tuple[Key, ...]) -> Iterator[ModuleTensors]:
+    def _solved(self, hessian: DampedHessian, job: GroupJob, keys: tuple[Key, ...]) -> Iterator[ModuleTensors]:
         """Small linears are solved together, since each column takes time however few its rows. Large ones are cut."""
         weights, amaxes = [job.weights.tensors[key]["weight"] for key in keys], self.weight_amax(job, keys)
         most = GPTQ_WEIGHTS_AT_ONCE[self.device.type]
@@ -60,39 +95,3 @@ class GPTQ(RoundToNearest):
         for key, weight, amax in zip(keys, weights, amaxes, strict=True):
             pieces = job.weights.pieces(key, ceil_div(len(weight), ceil_div(weight.numel(), most)))
             yield joined_rows([stored_beside(weight, hessian.quantize([rows], [amax])[0]) for rows in pieces])
-
-
-class DampedHessian:
-    """The Hessian of one smoothed input, damped and factored once for all the linears that read that input."""
-
-    def __init__(
-        self, scheme: QuantScheme, inputs: InputObserver, pre_quant_scale: Tensor, processes: ProcessGroup
-    ) -> None:
-        diagonal = inputs.hessian_diag * pre_quant_scale.square()
-        prior = min(1, PRIOR_TOKENS_PER_CHANNEL * len(diagonal) / inputs.tokens) * diagonal.median()
-        self._scheme, self._processes = scheme, processes
-        self._diagonal = (1 + RELATIVE_DAMPING) * diagonal + prior + 1e-12
-        # Act-order: the solver starts at the end of `perm`, with the column whose input is largest.
-        self._perm = perm = self._diagonal.argsort(descending=True, stable=True).flip(0)
-        hessian = inputs.hessian(perm).mul_(pre_quant_scale[perm]).mul_(pre_quant_scale[perm, None])
-        hessian.diagonal().copy_(self._diagonal[perm])
-        self._factor = ldl_factor(hessian)
-
-    def quantize(self, weights: list[Tensor], amaxes: list[Tensor]) -> list[ModuleTensors]:
-        """The codes and scales of each weight [out, in]. Rows are independent, so the processes divide them."""
-        scheme, processes = self._scheme, self._processes
-        own = [weight[processes.share(len(weight))] for weight in weights]
-        scales = [search_scales(scheme, weight, self._diagonal, amax) for weight, amax in zip(own, amaxes, strict=True)]
-        global_scale = scales[0].get("global_scale")
-        all_steps = torch.cat([steps(scheme.weights, found["scale"], global_scale) for found in scales])
-        stacked = torch.cat(own) if len(own) > 1 else own[0]
-        zero_points = None if scheme.weights.symmetric else torch.cat([found["zero_point"] for found in scales])
-        codes = gptq_solve(scheme, stacked, all_steps, global_scale, self._perm, self._factor, zero_points)
-        codes = codes.to(CODE_TYPE).contiguous()
-        for found, part, weight in zip(scales, codes.split(list(map(len, own))), weights, strict=True):
-            counts = [len(weight[processes.share(len(weight), rank)]) for rank in range(processes.size)]
-            found["weight"] = processes.all_gather(part, counts)
-            found |= {
-                name: processes.all_gather(found[name], counts) for name in ("scale", "zero_point") if name in found
-            }
-        return scales

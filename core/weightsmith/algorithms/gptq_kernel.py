@@ -35,11 +35,18 @@ def _on_float_grid(values, largest, smallest_normal, spacing):
 
 @triton.jit
 def round_columns(
-    values, targets, ldl_factor, steps, groups, global_scale, start, count, width, height,
+    values, targets, ldl_factor, steps, groups, global_scale, zero_points, start, count, width, height, group_count,
     LARGEST: tl.constexpr, SMALLEST_NORMAL: tl.constexpr, SPACING: tl.constexpr, THROUGH_FP8: tl.constexpr,
-    COLUMNS: tl.constexpr, ROWS: tl.constexpr,
+    HAS_ZERO_POINTS: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    """Each program rounds ROWS of the weight's rows, and holds in registers their corrected weights."""
+    """Each program rounds ROWS rows of one expert's weight, and holds in registers their corrected weights."""
+    expert = tl.program_id(1).to(tl.int64)
+    values += expert * width * height
+    targets += expert * width * height
+    ldl_factor += expert * width * width
+    steps += expert * group_count * height
+    zero_points += expert * group_count * height
+    groups += expert * width
     rows, places = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
     is_row, columns = rows < height, (start + places).to(tl.int64)
     is_held = (places < count)[:, None] & is_row[None, :]
@@ -48,15 +55,21 @@ def round_columns(
         place = COLUMNS - 1 - done
         if place < count:
             column = (start + place).to(tl.int64)
-            step = tl.load(steps + tl.load(groups + column) * height + rows, mask=is_row, other=1.0)
+            in_group = tl.load(groups + column) * height + rows
+            step = tl.load(steps + in_group, mask=is_row, other=1.0)
             exact = tl.div_rn(tl.sum(tl.where(places[:, None] == place, pending, 0.0), axis=0), step)
+            if HAS_ZERO_POINTS:
+                zero = tl.load(zero_points + in_group, mask=is_row, other=0.0)
+                exact += zero
             if SPACING == 0:
                 code = _whole(_clamped(exact, -LARGEST - 1.0, LARGEST))
             else:
                 code = _on_float_grid(exact, LARGEST, SMALLEST_NORMAL, SPACING)
             real = code * step
+            if HAS_ZERO_POINTS:
+                real = (code - zero) * step
             if THROUGH_FP8:
-                scale = tl.load(global_scale + rows * 0)
+                scale = tl.load(global_scale + expert + rows * 0)
                 real = _on_float_grid(tl.div_rn(real, scale), 448.0, 0.015625, 0.125) * scale
             error = tl.load(values + column * height + rows, mask=is_row, other=0.0) - real
             tl.debug_barrier()  # several threads may have to read a place that one of them is about to write
@@ -68,12 +81,23 @@ def round_columns(
 
 
 def round_fused(columns: Columns, start: int, stop: int) -> None:
-    element, height = columns.scheme.weights.element, columns.values.shape[1]
+    element, (width, height) = columns.scheme.weights.element, columns.values.shape[-2:]
     smallest_normal, fraction_bits = FLOAT_GRIDS.get(element, (0.0, None))
-    global_scale = columns.steps if columns.global_scale is None else columns.global_scale
-    round_columns[(triton.cdiv(height, ROWS),)](
-        *(columns.values, columns.targets, columns.ldl_factor, columns.steps, columns.groups, global_scale),
-        *(start, stop - start, columns.ldl_factor.stride(0), height),
+    # The kernel reads neither of these two where the scheme has none.
+    global_scale = columns.steps if columns.global_scale is None else columns.global_scale.contiguous()
+    zero_points = columns.steps if columns.zero_points is None else columns.zero_points
+    round_columns[(triton.cdiv(height, ROWS), columns.values.numel() // (width * height))](
+        *(
+            columns.values,
+            columns.targets,
+            columns.ldl_factor,
+            columns.steps,
+            columns.groups,
+            global_scale,
+            zero_points,
+        ),
+        *(start, stop - start, width, height, columns.steps.shape[-2]),
+        HAS_ZERO_POINTS=columns.zero_points is not None,
         LARGEST=float(LARGEST[element]),
         SMALLEST_NORMAL=smallest_normal,
         SPACING=0.0 if fraction_bits is None else 2.0**-fraction_bits,

@@ -14,18 +14,23 @@ from ..dtypes import ceil_div
 from ..errors import first_line
 from ..formats.catalogue import FORMATS
 from ..formats.spec import QuantScheme
-from .gptq_columns import Columns, round_one_by_one
+from .gptq_columns import Columns, pick_rows, round_one_by_one
 
 _COLUMNS_AT_A_TIME = {"cpu": 16, "cuda": 32}
 RoundFew = Callable[[Columns, int, int], None]
 
 
-def ldl_factor(hessian: Tensor) -> Tensor:
-    """Overwrites a Hessian [in, in] with U, where H = U^T D U, D is diagonal and U is unit upper triangular."""
+def ldl_factor(hessian: Tensor) -> tuple[Tensor, Tensor]:
+    """Overwrites Hessians [..., in, in] with U, and returns U and D's diagonal.
+
+    H = U^T D U, where D is diagonal and U is unit upper triangular.
+    """
     lower = hessian.mT  # the same symmetric matrix, in the order in which LAPACK works without a copy
-    torch.linalg.cholesky_ex(lower, out=(lower, failure := torch.empty((), dtype=torch.int32, device=hessian.device)))
+    failure = torch.empty(hessian.shape[:-2], dtype=torch.int32, device=hessian.device)
+    torch.linalg.cholesky_ex(lower, out=(lower, failure))
     # Asking whether it failed would make the host wait. NaN codes tell that later.
-    return hessian.div_(torch.where(failure == 0, hessian.diagonal(), torch.nan)[:, None])
+    roots = torch.where(failure[..., None] == 0, hessian.diagonal(0, -2, -1), torch.nan)
+    return hessian.div_(roots[..., None]), roots.square()
 
 
 def gptq_solve(
@@ -37,18 +42,21 @@ def gptq_solve(
     factor: Tensor,
     zero_points: Tensor | None = None,
 ) -> Tensor:
-    """The codes of a weight [out, in], for steps [out, groups] that are already fixed.
+    """The codes of a weight [out, in], or of a batch [experts, out, in], for steps [..., out, groups] that are fixed.
 
     `factor` is the `ldl_factor` of the Hessian with its channels in the order `perm`, whose last is quantized first.
     """
-    turned, groups = weight.T.clone(memory_format=torch.contiguous_format), perm // (weight.shape[1] // steps.shape[1])
-    values = turned.index_select(0, perm)  # several times as fast as picking from the transposed view
-    zeros = None if zero_points is None else zero_points.T.contiguous()
-    columns = Columns(scheme, values, turned.copy_(values), factor, steps.T.contiguous(), groups, global_scale, zeros)
+    turned, groups = (
+        weight.mT.clone(memory_format=torch.contiguous_format),
+        perm // (weight.shape[-1] // steps.shape[-1]),
+    )
+    values, zeros = pick_rows(turned, perm), None if zero_points is None else zero_points.mT.contiguous()
+    columns = Columns(scheme, values, turned.copy_(values), factor, steps.mT.contiguous(), groups, global_scale, zeros)
     few = _COLUMNS_AT_A_TIME[values.device.type]
     round_few = _kernel(values.device)[0] if values.device.type == "cuda" else round_one_by_one
-    _round_stretch(columns, 0, len(values), few, round_few)
-    return torch.index_select(columns.targets, 0, perm.argsort(), out=values).T
+    _round_stretch(columns, 0, weight.shape[-1], few, round_few)
+    del columns, values
+    return pick_rows(turned, perm.argsort()).mT
 
 
 def _round_stretch(columns: Columns, start: int, stop: int, few: int, round_few: RoundFew) -> None:
@@ -58,7 +66,10 @@ def _round_stretch(columns: Columns, start: int, stop: int, few: int, round_few:
         return
     middle = start + ceil_div(stop - start, 2 * few) * few
     _round_stretch(columns, middle, stop, few, round_few)
-    columns.targets[start:middle].addmm_(columns.ldl_factor[start:middle, middle:stop], columns.values[middle:stop])
+    targets, errors = columns.targets[..., start:middle, :], columns.values[..., middle:stop, :]
+    (targets.addmm_ if targets.ndim == 2 else targets.baddbmm_)(
+        columns.ldl_factor[..., start:middle, middle:stop], errors
+    )
     _round_stretch(columns, start, middle, few, round_few)
 
 
@@ -72,7 +83,8 @@ def _kernel(device: torch.device) -> tuple[RoundFew, str | None]:
     try:
         from .gptq_kernel import round_fused as fused
 
-        schemes = [format.scheme for format in FORMATS.values() if format.scheme and "gptq" in format.methods]
+        formats = [format for format in FORMATS.values() if "gptq" in format.methods]
+        schemes = {format.with_group(None, zero_point=zeros) for format in formats for zeros in (False, True)}
         expected, found = (torch.cat([_trial(way, s, device) for s in schemes]) for way in (round_one_by_one, fused))
         if (expected == found).float().mean() > 0.99:
             return fused, None
@@ -82,9 +94,13 @@ def _kernel(device: torch.device) -> tuple[RoundFew, str | None]:
 
 
 def _trial(round_few: RoundFew, scheme: QuantScheme, device: torch.device) -> Tensor:
+    """The codes of two small experts."""
     count = _COLUMNS_AT_A_TIME["cuda"]
-    values = torch.arange(count * 100.0, device=device).view(count, -1).square().sin()
-    factor, groups = values[:, :count].triu(1) / 5, torch.zeros(count, dtype=torch.long, device=device)
-    steps = torch.full_like(values[:1], 1 / 7)
-    round_few(columns := Columns(scheme, values, values.clone(), factor, steps, groups, steps[0, 0] / 64), 0, count)
+    values = torch.arange(2 * count * 100.0, device=device).view(2, count, -1).square().sin()
+    factor, groups = values[..., :count].triu(1) / 5, torch.zeros(2, count, dtype=torch.long, device=device)
+    steps = torch.full_like(values[:, :1], 1 / 7)
+    zeros = None if scheme.weights.symmetric else (values[:, :1] * 3).round()
+    round_few(
+        columns := Columns(scheme, values, values.clone(), factor, steps, groups, steps[..., :1] / 64, zeros), 0, count
+    )
     return columns.targets

@@ -1,10 +1,13 @@
-"""The observers that gather statistics during calibration: of a linear's input, and of the KV cache."""
+"""The observers that gather statistics during calibration: of a linear's input, routing, and the KV cache."""
+
+from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
+from ..compute.activations import ActivationCache, OffloadPolicy
 from ..compute.process_group import ProcessGroup
-from ..compute.transfer import HOST, upload
 
 _SAMPLE_ROWS, _FEW_SAMPLE_ROWS = 1024, 128
 _STRIP = {"cpu": 256, "cuda": 2048}
@@ -23,25 +26,17 @@ class InputObserver:
         expected: int,
         *,
         with_hessian: bool,
-        offloaded: bool = False,
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        """`expected` is about how many tokens will come.
-
-        `offloaded` keeps the Hessian in CPU memory. That is for routed experts, since a layer may have hundreds.
-        """
+        """`expected` is about how many tokens will come."""
         self.amax = torch.zeros(width, device=device)  # of each channel
-        self.tokens, self._expected, self.has_hessian = 0, expected, with_hessian
-        self._device, self._home = device, HOST if offloaded else device
-        self._squares = torch.zeros(width, device=device)
+        self.tokens, self._expected = 0, expected
+        self._device, self._squares = device, torch.zeros(width, device=device)
         # An odd stride does not keep landing on the same positions of the windows.
-        self._stride = expected // (_SAMPLE_ROWS if with_hessian and not offloaded else _FEW_SAMPLE_ROWS) | 1
+        self._stride = expected // (_SAMPLE_ROWS if with_hessian else _FEW_SAMPLE_ROWS) | 1
         # One buffer: a small tensor kept from each batch stops malloc from reusing the batches' large ones.
-        self._sample, self._sampled = torch.empty(expected // self._stride + 1, width, device=self._home), 0
-        self._lower: Tensor | None = None
-        # An expert's rows wait until they would outgrow its matrix, which they often never do.
-        self._waiting: list[Tensor] = []
-        self._offloaded = offloaded
+        self._sample, self._sampled = torch.empty(expected // self._stride + 1, width, device=device), 0
+        self._lower = torch.zeros(width, width, device=device) if with_hessian else None
         # A GPU's float32 products already use its tensor cores.
         self._dtype = dtype if device.type == "cpu" else torch.float32
 
@@ -50,12 +45,10 @@ class InputObserver:
         self.amax = torch.maximum(self.amax, torch.maximum(rows.amax(0), -rows.amin(0)))
         self._add_to_sample(rows[-self.tokens % self._stride :: self._stride])
         self.tokens += len(rows)
-        if not self.has_hessian:
-            return
-        self._squares += torch.linalg.vecdot(rows, rows, dim=0) if self._offloaded else 0
-        self._waiting.append(rows.to(self._home))
-        if not self._offloaded or sum(map(len, self._waiting)) >= len(self.amax):
-            self._lower, self._waiting = self._lower_half().to(self._home), []
+        if self._lower is None:
+            self._squares += torch.linalg.vecdot(rows, rows, dim=0)
+        else:
+            add_lower_half(self._lower, rows.to(self._dtype), 1 / self._expected)
 
     def merge(self, processes: ProcessGroup) -> None:
         """Adds what the other processes have observed."""
@@ -63,18 +56,14 @@ class InputObserver:
             return
         processes.all_reduce_max(self.amax)
         (self.tokens,) = processes.total([self.tokens])
-        self._sample = processes.all_gather(self.sample).to(self._home)
+        self._sample = processes.all_gather(self.sample)
         self._sampled = len(self._sample)
-        if self.has_hessian:
-            processes.all_reduce(lower := self._lower_half())
-            processes.all_reduce(self._squares)
-            self._lower, self._waiting = lower.to(self._home), []
+        processes.all_reduce(self._squares if self._lower is None else self._lower)
 
     def hessian(self, perm: Tensor) -> Tensor:
         """A copy of the Hessian, with its channels in the order `perm`."""
-        hessian, strip = self._lower_half(keep=True), _STRIP[self._device.type]
-        for start in range(strip, len(hessian), strip):
-            hessian[:start, start : start + strip] = hessian[start : start + strip, :start].T
+        assert self._lower is not None
+        hessian, strip = mirrored(self._lower), _STRIP[self._device.type]
         ordered = torch.empty_like(hessian)
         for place, channels in zip(ordered.split(strip), perm.split(strip), strict=True):
             torch.gather(hessian.index_select(0, channels), 1, perm.expand(len(channels), -1), out=place)
@@ -83,42 +72,64 @@ class InputObserver:
     @property
     def hessian_diag(self) -> Tensor:
         """The Hessian's diagonal, which is the mean square of each channel."""
-        if self._offloaded:
+        if self._lower is None:
             return self._squares / self.tokens
-        assert self._lower is not None
         return self._lower.diagonal() * (self._expected / self.tokens)
 
     @property
     def sample(self) -> Tensor:
         """Some of the input's rows, spread evenly over it."""
-        return upload(self._sample[: self._sampled], self._device)
+        return self._sample[: self._sampled]
 
     def _add_to_sample(self, rows: Tensor) -> None:
         stop = self._sampled + len(rows)
         if stop > len(self._sample):  # an expert may get more than its share
             self._sample = nn.functional.pad(self._sample, (0, 0, 0, stop))
-        self._sample[self._sampled : stop] = rows.to(self._home)
+        self._sample[self._sampled : stop] = rows
         self._sampled = stop
 
-    def _lower_half(self, *, keep: bool = False) -> Tensor:
-        """The Hessian on the device, with the waiting rows added. It is symmetric, so only its lower half is summed."""
-        width, strip = len(self.amax), _STRIP[self._device.type]
-        if self._lower is None:
-            lower = torch.zeros(width, width, device=self._device)
-        else:
-            lower = upload(self._lower, self._device)
-            lower = lower.clone() if keep and self._waiting else lower
-        if self._waiting:
-            rows = upload(torch.cat(self._waiting) if len(self._waiting) > 1 else self._waiting[0], self._device)
-            channels = rows.to(self._dtype).T
-            for start in range(0, width, strip):
-                stop = start + strip
-                part, left, right = lower[start:stop, :stop], channels[start:stop], channels[:stop].T
-                if self._dtype == lower.dtype:
-                    part.addmm_(left, right, alpha=1 / self._expected)
-                else:  # only one batch's sum is rounded to 16 bits, by far less than the damping adds
-                    part.add_(left @ right, alpha=1 / self._expected)
-        return lower
+
+def add_lower_half(gram: Tensor, rows: Tensor, factor: float = 1) -> None:
+    """Adds factor * rows^T rows to the lower half of matrices [..., width, width], which saves half the arithmetic."""
+    channels, strip = rows.mT, _STRIP[rows.device.type]
+    for start in range(0, gram.shape[-1], strip):
+        stop = start + strip
+        part, left, right = gram[..., start:stop, :stop], channels[..., start:stop, :], rows[..., :stop]
+        if rows.dtype == gram.dtype:
+            (part.addmm_ if part.ndim == 2 else part.baddbmm_)(left, right, alpha=factor)
+        else:  # only one batch's sum is rounded to 16 bits, by far less than the damping adds
+            part.add_(left @ right, alpha=factor)
+
+
+def mirrored(gram: Tensor) -> Tensor:
+    """Fills the upper half of matrices that `add_lower_half` has summed."""
+    strip = _STRIP[gram.device.type]
+    for start in range(strip, gram.shape[-1], strip):
+        gram[..., :start, start : start + strip] = gram[..., start : start + strip, :start].mT
+    return gram
+
+
+class RoutingObserver:
+    """Keeps what a layer's experts read [tokens, hidden], and each token's experts with their weights [tokens, k]."""
+
+    def __init__(self, activation: Callable[[Tensor], Tensor], tokens: int, offload: OffloadPolicy) -> None:
+        """`tokens` counts those of this process."""
+        self.activation = activation
+        self._inputs = ActivationCache(replace(offload, memory=float("inf")), tokens)  # they are read at random
+        self._chosen, self._shares = list[Tensor](), list[Tensor]()
+
+    def add(self, inputs: Tensor, chosen: Tensor, shares: Tensor) -> None:
+        self._inputs.append(inputs.detach())
+        self._chosen.append(chosen)
+        self._shares.append(shares.detach().float())
+
+    @property
+    def inputs(self) -> Tensor:
+        return self._inputs.whole()
+
+    @property
+    def choices(self) -> tuple[Tensor, Tensor]:
+        return torch.cat(self._chosen), torch.cat(self._shares)
 
 
 class CacheObserver:

@@ -5,7 +5,7 @@ of inputs and the KV cache. A subclass overrides `pre_quant_scale` to smooth a g
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import isnan
 
@@ -36,6 +36,8 @@ class GroupJob:
     weights: ScaledWeights
     stats: LayerStats
     inputs: InputObserver | None  # None for a format that needs no calibration
+    pre_quant_scale: Tensor  # [in]: what smoothing has multiplied the input by, and divided the weights' columns by
+    errors: dict[Key, Tensor]  # the squared relative error of each of the block's linears, as they are stored
 
     @property
     def keys(self) -> list[Key]:
@@ -61,11 +63,16 @@ class RoundToNearest:
         """The factor [in] for each input channel of a group that can be smoothed, or None to leave it as it is."""
         return None
 
-    def round(self, job: GroupJob, pre_quant_scale: Tensor) -> Iterable[ModuleTensors]:
+    def round(self, job: GroupJob) -> Iterable[ModuleTensors]:
         """The codes and scales of each of the group's linears, whose weights are smoothed already."""
         for keys in job.fused:
             for key, amax in zip(keys, self.weight_amax(job, keys), strict=True):
                 yield _nearest(job.scheme, job.weights, key, amax)
+
+    def quantize_groups(self, jobs: list[GroupJob], stats: LayerStats) -> None:
+        """Rounds and stores the block's groups, all of which are smoothed already."""
+        for job in jobs:
+            self.store(job, self.round(job))
 
     def weight_amax(self, job: GroupJob, keys: tuple[Key, ...]) -> list[Tensor]:
         """The amax that each of some fused linears takes its per-tensor or global scale from."""
@@ -105,18 +112,21 @@ class RoundToNearest:
         return (self.recipe.min_input_scale or 0) if scheme.has_lone_input_scale else 0
 
     def quantize(self, tensors: BlockTensors, stats: LayerStats) -> QuantizedLayer:
-        block, weights, errors = self.layout.block, ScaledWeights(tensors, self.device), []
+        block, weights = self.layout.block, ScaledWeights(tensors, self.device)
+        jobs, errors = list[GroupJob](), dict[Key, Tensor]()
         value_factors: Tensor | float = 1.0
         # The last group goes first, since smoothing it may rescale the rows of a linear that feeds it.
         for group, scheme in reversed(self.schemes.items()):
             fused = tuple(keys for keys in group.fused if keys[0] in self.layout.schemes)
             inputs = stats.inputs.get(group) if group in self.needs.inputs else None
-            job = GroupJob(group, scheme, fused, weights, stats, inputs)
+            ones = torch.ones(block.module(fused[0][0]).shape[1], device=self.device)
             smoother = Smoother(self.layout, group, scheme, self.job.request.architecture.head_size)
-            pre_quant_scale = self._smooth(job, smoother)
+            jobs.append(
+                job := self._smoothed(GroupJob(group, scheme, fused, weights, stats, inputs, ones, errors), smoother)
+            )
             if smoother.is_possible and smoother.folds_into_values:
-                value_factors = smoother.for_prev_op(pre_quant_scale)
-            errors += self._quantize_group(job, pre_quant_scale)
+                value_factors = smoother.for_prev_op(job.pre_quant_scale)
+        self.quantize_groups(jobs, stats)
         routed = (module for module in block.modules if module.is_routed and module.role == "down_proj")
         _share_input_scale([weights.tensors.get(module.key, {}) for module in routed])
         for key in (module.key for module in block.modules if module.kind == "table"):
@@ -125,38 +135,41 @@ class RoundToNearest:
         tensors = weights.finished()
         if self.layout.cache:
             tensors[CACHE] = self.cache_scales(self.layout.cache, stats, value_factors)
-        error = float(torch.stack(errors).mean().sqrt()) if errors else None
+        error = float(torch.stack(list(errors.values())).mean().sqrt()) if errors else None
         if error is not None and isnan(error):
             fix = "Check the source's weights, or use a format without calibration."
             raise Failed(f"The activations in {block.name} are too large to round its weights by.", fix)
         return QuantizedLayer(self.layout, tensors, error, weights.row_factors, weights.column_divisors)
 
-    def _smooth(self, job: GroupJob, smoother: Smoother) -> Tensor:
-        """Applies the group's pre-quant scale to the weights, and returns it as the files will hold it."""
+    def _smoothed(self, job: GroupJob, smoother: Smoother) -> GroupJob:
+        """Applies the group's pre-quant scale to the weights, as the files will hold it."""
         found = self.pre_quant_scale(job, smoother) if smoother.is_possible else None
         if found is None:
-            ones = torch.ones(self.layout.block.module(job.keys[0]).shape[1], device=self.device)
             for key in job.keys if job.scheme.stores_pre_quant_scale else ():
-                job.weights.tensors[key]["pre_quant_scale"] = ones
-            return ones
+                job.weights.tensors[key]["pre_quant_scale"] = job.pre_quant_scale
+            return job
         stored = smoother.as_stored(job.weights.tensors, smoother.feasible(found))
         smoother.apply(job.weights, stored)
-        return stored
+        return replace(job, pre_quant_scale=stored)
 
-    def _quantize_group(self, job: GroupJob, pre_quant_scale: Tensor) -> list[Tensor]:
-        """Replaces the group's weights by their codes, and returns each linear's squared relative error."""
-        scheme, weights, errors = job.scheme, job.weights, []
-        shared: ModuleTensors = {}
-        if scheme.inputs and scheme.static_inputs:
-            scale = self.input_scale(job, scheme.inputs, pre_quant_scale)
-            shared["input_scale"] = scale.clamp(min=self.least_input_scale(scheme))
-        for key, result in zip(job.keys, self.round(job, pre_quant_scale), strict=True):
-            errors.append(squared_error(scheme, weights, key, result | shared, job.inputs, pre_quant_scale))
+    def static_input_scale(self, job: GroupJob) -> Tensor | None:
+        """The scale of a group's input that the files hold, if they hold one."""
+        if not (job.scheme.inputs and job.scheme.static_inputs):
+            return None
+        return self.input_scale(job, job.scheme.inputs, job.pre_quant_scale).clamp(
+            min=self.least_input_scale(job.scheme)
+        )
+
+    def store(self, job: GroupJob, results: Iterable[ModuleTensors]) -> None:
+        """Puts codes and scales in the place of the group's weights, and notes their errors."""
+        scheme, weights, scale = job.scheme, job.weights, self.static_input_scale(job)
+        shared: ModuleTensors = {} if scale is None else {"input_scale": scale}
+        for key, result in zip(job.keys, results, strict=True):
+            job.errors[key] = squared_error(scheme, weights, key, result | shared, job.inputs, job.pre_quant_scale)
             if not scheme.at_load:
                 weights.replace(key, result | shared)
             if self.job.placement.offloads(module := self.layout.block.module(key)) and module.is_routed:
                 weights.tensors[key] = {content: value.to(HOST) for content, value in weights.tensors[key].items()}
-        return errors
 
 
 def _by_scheme(group: InputGroup, schemes: Mapping[Key, QuantScheme]) -> list[InputGroup]:

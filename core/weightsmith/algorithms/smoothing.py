@@ -25,6 +25,7 @@ _FP4_ERROR_TO_BEAT = 0.7
 _HEADROOM_TOKENS, _LEAST_HEADROOM, _MOST_HEADROOM = 6000, 0.35, 1.5
 _INT8_ERROR_AFTER_GPTQ = 0.5  # the share of plain rounding's error that counts against the activations'
 _SAMPLED_ROWS = 512
+ENERGY_POWER, WEIGHT_POWER = 0.1, 0.2  # of the closed form
 
 
 def search_pre_quant_scale(
@@ -49,6 +50,15 @@ def search_pre_quant_scale(
     if scheme.weights.element == "fp4":
         errors[0] *= _FP4_ERROR_TO_BEAT
     return torch.stack(candidates).index_select(0, errors.nan_to_num(torch.inf).argmin()[None])[0]
+
+
+def balancing_scale(weights: ScaledWeights, keys: list[Key], energy: Tensor) -> Tensor:
+    """A pre-quant scale [in] in closed form, from each channel's mean square `energy` and that of its weights."""
+    stride = max(1, sum(map(weights.height, keys)) // _SAMPLED_ROWS)
+    squares = torch.cat([weights.rows(key, slice(None, None, stride)) for key in keys]).square()
+    power = (squares / (squares.mean(1, keepdim=True) + 1e-20)).mean(0)
+    found = _floored(power) ** WEIGHT_POWER / _floored(energy.sqrt()) ** (2 * ENERGY_POWER)
+    return found / found.log().mean().exp()
 
 
 def _smoothquant_candidates(weight_amax: Tensor, inputs: InputObserver, alphas: tuple[float, ...]) -> Iterator[Tensor]:

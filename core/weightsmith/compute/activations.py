@@ -1,4 +1,4 @@
-"""Holds the samples' hidden states between two layers: in host memory, or past a budget in a temporary file."""
+"""Holds the samples' hidden states between two layers: on the GPU, or else in host memory, or else in a file."""
 
 import tempfile
 import weakref
@@ -11,22 +11,27 @@ import torch
 from torch import Tensor
 
 from .tensor_io import read_at, write_at
-from .transfer import download
+from .transfer import HOST, download, upload
 
 _FLOAT32 = 4
 
 
 @dataclass(frozen=True)
 class OffloadPolicy:
-    """Says how large a set of hidden states may be in memory, and where a larger one goes."""
+    """Says how large a set of hidden states may be on the GPU and in host memory, and where a larger one goes."""
 
     memory: float = float("inf")  # in bytes
     folder: Path | None = None
+    device: torch.device = HOST
+    on_device: float = 0
 
     def keep(self, batches: Iterable[Tensor], count: int) -> "ActivationCache":
-        """Stores batches that hold `count` samples in all. Each is copied out while the next is computed."""
+        """Stores batches that hold `count` samples in all. One leaves the GPU while the next is computed."""
         states, waiting = ActivationCache(self, count), None
         for batch in batches:
+            if count * batch[0].numel() * _FLOAT32 <= self.on_device:
+                states.append(upload(batch, self.device))
+                continue
             arrived, waiting = waiting, download(batch)
             del batch
             if arrived:
@@ -49,7 +54,7 @@ class ActivationCache:
         if not self._filled:
             self._allocate((self.shape[0], *batch.shape[1:]))
         if self._whole is not None:
-            self._whole[self._filled : self._filled + len(batch)] = batch
+            self._whole[self._filled : self._filled + len(batch)].copy_(batch)
         else:
             assert self._descriptor is not None
             write_at(self._descriptor, batch.float(), self._offset(self._filled))
@@ -69,8 +74,10 @@ class ActivationCache:
 
     def _allocate(self, shape: tuple[int, ...]) -> None:
         self.shape = shape
-        if prod(shape) * _FLOAT32 <= self._policy.memory:
-            self._whole = torch.empty(shape)
+        if prod(shape) * _FLOAT32 <= self._policy.on_device:
+            self._whole = torch.empty(shape, device=self._policy.device)
+        elif prod(shape) * _FLOAT32 <= self._policy.memory:
+            self._whole = torch.empty(shape, pin_memory=self._policy.device.type == "cuda")
         else:
             file = tempfile.TemporaryFile(dir=self._policy.folder)  # noqa: SIM115 - it lives as long as the states
             weakref.finalize(self, file.close)

@@ -11,10 +11,10 @@ from torch import Tensor
 from ..algorithms.gptq_solver import why_no_kernel
 from ..algorithms.modelopt import import_modelopt
 from ..compute.placement import Placement
-from ..compute.precision import fastest_products
 from ..compute.process_group import ProcessGroup
 from ..data.samples import Packer, Samples
 from ..errors import Failed, Refused
+from ..evaluation.gate import gate
 from ..evaluation.verify import broken, is_broken, measure
 from ..events import Event, Listener, Notice, Progress
 from ..formats.methods import METHODS
@@ -24,6 +24,7 @@ from ..pipeline.device import computing_on, plan_placement, require_memory
 from ..pipeline.sampling import calibration_samples, package_versions, verification_samples
 from ..planning.calibration_text import SHORT_TEXT_ADVICE
 from ..planning.capacity import uses_library
+from ..planning.estimates.workload import estimate_workload
 from ..planning.messages import Messages
 from ..planning.plan import Calibrate, SearchMix, Work
 from ..planning.repack import Repack
@@ -39,6 +40,7 @@ from .reporting import make_report, warnings_of, write_records, write_side_files
 from .resume import ResumeState, RunStats
 from .search import choose_formats
 from .staging import Staging
+from .time_left import TimeLeft
 from .worker import WorkerArgs
 
 _SECONDS_FOR_A_SAMPLE, _SHARE_FOR_A_SAMPLE = 20, 0.1
@@ -55,12 +57,18 @@ class Conversion:
     overwrite: bool = False
     only_resumes: bool = False  # it is refused where the unfinished work is not its own, even with `overwrite`
     recipe_file: str | Path | None = None  # where to save the recipe, each time that the job has pinned more of it
+    _source_states: Tensor | None = None  # of the held-out tokens, after the last layer
+    _time_left: TimeLeft | None = None
     _telling: threading.Lock = field(default_factory=threading.Lock)
 
     def run(self, work: Work) -> Report:
         with computing_on(work.recipe.device, work.recipe.max_memory, self._tell) as device:
             require_memory(work.recipe, work.model, device)
             work, samples, held_out = self._prepare(work, device)
+            if not isinstance(work.task, Repack):
+                self._time_left = TimeLeft(
+                    estimate_workload(work.recipe, work.model, on_gpu=device.type == "cuda").duration
+                )
             with (
                 Staging(work.output, Identity.of(work, device), overwrite=self.overwrite) as staging,
                 lead_group(work.recipe.device, device, self.access) as processes,
@@ -71,7 +79,7 @@ class Conversion:
                     report = Report.load(work.output).model_copy(update=private)
                 else:
                     placement = plan_placement(work.recipe, work.model, device, staging.root)
-                    work, stats = self._write_weights(work, staging, placement, processes, samples)
+                    work, stats = self._write_weights(work, staging, placement, processes, samples, held_out)
                     if input_checksums(work.recipe, work.model) != work.recipe.checksums:
                         staging.resume_file.path.unlink(missing_ok=True)  # the layers are of two models
                         raise Failed("The source's files changed while they were read.", "Run the same command again.")
@@ -89,6 +97,8 @@ class Conversion:
         with self._telling:  # downloads report from a thread of their own
             if isinstance(event, Notice) and event.warning:
                 self.messages += Messages.warning(event.text)
+            if isinstance(event, Progress) and self._time_left:
+                event = replace(event, left=self._time_left.seconds(event))
             self.listen(event)
 
     def _tell_and_note(self, event: Event) -> None:
@@ -108,7 +118,7 @@ class Conversion:
             samples, settings = calibration_samples(packer, data, self.access, self._tell_and_note)
             work = work.pinned(calibration=settings)
         verifies = work.recipe.verify and model.can_be_verified and not isinstance(work.task, Repack)
-        held_out = verification_samples(packer, model, None, self.access) if verifies else None
+        held_out = verification_samples(packer, model, None, self.access, work.recipe, self._tell) if verifies else None
         work = work.pinned(checksums=checked_inputs(work.recipe, model, self._tell))
         for run in filter(None, (model, model.base)) if samples or held_out else ():
             runner_for(run.architecture, device)
@@ -124,7 +134,13 @@ class Conversion:
         return work, samples, held_out
 
     def _write_weights(
-        self, work: Work, staging: Staging, placement: Placement, processes: ProcessGroup, samples: Samples | None
+        self,
+        work: Work,
+        staging: Staging,
+        placement: Placement,
+        processes: ProcessGroup,
+        samples: Samples | None,
+        held_out: Samples | None,
     ) -> tuple[Work, RunStats]:
         start = staging.resume(placement.activations, self._tell, may_discard=self.overwrite and not self.only_resumes)
         tokens = torch.tensor(samples.windows) if samples else None
@@ -140,12 +156,14 @@ class Conversion:
         if start.step and not staging.holds(work.layout):
             self._tell(Notice("Starting afresh: the unfinished files hold other tensors than this job writes."))
             start = ResumeState(stats=start.stats)
-        shared = replace(start, states=None)
-        processes.broadcast_object(None if tokens is None else WorkerArgs(work.recipe, tokens, shared, staging.root))
+        shared = replace(start, states=None, more_states={})
+        processes.broadcast_object(None if tokens is None else WorkerArgs(work.recipe, tokens, shared, staging.scratch))
         if isinstance(work.task, Repack):
             Repacker(work.task, work.model).write(work.layout, start, staging, self._tell)
             return work, start.stats
-        stats = QuantizingRun(work, tokens, placement, processes, self._tell).write(start, staging)
+        run = QuantizingRun(work, tokens, placement, processes, self._tell).with_source_side(held_out)
+        stats = run.write(start, staging)
+        self._source_states = run.source_side.final_states if run.source_side else None
         return work.pinned(smaller_batches=stats.smaller_batches), stats
 
     def _with_searched_mix(
@@ -153,8 +171,8 @@ class Conversion:
     ) -> Work:
         """Chooses each linear's format, unless the stopped job had done so, and lays the files out for that."""
         if not start.stats.layer_formats:
-            with fastest_products(placement.device):
-                chosen = choose_formats(work, task.mix, tokens, placement, self._tell)
+            staging.resume_file.save(start)  # which marks the snapshots as this job's
+            chosen = choose_formats(work, task.mix, tokens, placement, staging.snapshots, self._tell)
             start.stats = replace(start.stats, layer_formats=chosen)
             staging.resume_file.save(start)
         recipe = work.recipe.changed(layer_formats=start.stats.layer_formats)
@@ -178,8 +196,18 @@ class Conversion:
         elif held_out:
             seconds = max(_SECONDS_FOR_A_SAMPLE, _SHARE_FOR_A_SAMPLE * (time.monotonic() - self.started))
             quality, sample = measure(
-                work, staging.folder, held_out, "builtin", device, self.access, self._tell, seconds
+                work,
+                staging.folder,
+                held_out,
+                "builtin",
+                device,
+                self.access,
+                self._tell,
+                seconds,
+                source_states=self._source_states,
+                snapshots=staging.snapshots,
             )
+        staging.drop_snapshots()
         for notice in warnings_of(stats, quality):
             self._tell(notice)
         tokens, seconds = samples.tokens if samples else 0, time.monotonic() - self.started
@@ -187,6 +215,8 @@ class Conversion:
         report.quality, report.continuation = quality, sample
         write_records(work, self.messages, report, staging.folder)
         if quality and is_broken(quality):
-            raise broken(quality, f"The files are in {staging.set_aside()}. Try a format with more bits.")
+            raise broken(quality, f"The files are in {staging.set_aside('broken')}. Try a format with more bits.")
+        if problem := gate(work.recipe, quality):
+            raise Failed(problem.cause, f"The files are in {staging.set_aside('rejected')}. {problem.fix}")
         staging.publish(work.files)
         return report

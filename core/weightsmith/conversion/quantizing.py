@@ -12,10 +12,14 @@ from ..algorithms.interface import Algorithm, LayerJob, QuantizedLayer, algorith
 from ..architecture import Key
 from ..compute.placement import Placement
 from ..compute.process_group import ProcessGroup
+from ..compute.snapshots import Snapshots
+from ..data.samples import Samples
+from ..evaluation.source_side import SourceSide
 from ..events import LayerError, Listener, Notice, Progress
 from ..formats.quantize import BlockTensors
 from ..pipeline.algorithms import algorithms_of
 from ..pipeline.calibrator import Calibrator
+from ..pipeline.gradients import Gradients
 from ..pipeline.reading import read_block
 from ..pipeline.sequential import Branch, Sink, quantize_layers
 from ..pipeline.speculative import base_steps
@@ -28,6 +32,8 @@ from .resume import ResumeState, ResumeWriter, RunStats
 from .staging import Staging
 from .writer import CheckpointWriter
 
+_QUANTIZED = "quantized"  # the name of the quantized model's hidden states in a resume file
+
 
 class QuantizingRun:
     """The steps of one conversion: those through a base model, if that has to run, and then the layout's blocks."""
@@ -35,7 +41,8 @@ class QuantizingRun:
     def __init__(
         self, spec: OutputSpec, tokens: Tensor | None, placement: Placement, processes: ProcessGroup, listen: Listener
     ) -> None:
-        self._spec, self._processes, self._listen = spec, processes, listen
+        self._spec, self._tokens, self._processes, self._listen = spec, tokens, processes, listen
+        self.source_side: SourceSide | None = None
         base = base_steps(spec.model) if tokens is not None else []
         self._layouts = dict(enumerate(spec.layout.blocks, len(base)))
         self._steps = base + Step.of_blocks(spec.model, (layout.block for layout in spec.layout.blocks), len(base))
@@ -63,21 +70,34 @@ class QuantizingRun:
         for layout in self._experts.get(layer.step.number, ()):
             yield self._algorithm(layout).quantize(read_block(layer.source, layout), LayerStats())
 
+    def with_source_side(self, held_out: Samples | None) -> "QuantizingRun":
+        """Also takes these tokens through the source, if every layer is read whole and run anyway."""
+        model, branch = self._spec.model, self._branch
+        if held_out and not model.base and model.architecture.layers in branch.observed:
+            self.source_side = SourceSide(self._spec, held_out, branch.placement.device)
+        return self
+
+    def advance_source_side(self, layer: Layer) -> None:
+        if self.source_side and self._branch.calibrator:
+            self.source_side.advance(layer, self._branch.calibrator.batch_size(layer.step.number))
+
     def write(self, start: ResumeState, staging: Staging) -> RunStats:
         """Quantizes the blocks from `start` on, and writes them into the staging folder."""
+        if self._branch.needs_gradients and not start.step:
+            staging.resume_file.save(start)  # which marks the snapshots as this job's
         if start.step:
             self._listen(Notice(f"Resuming after {self._steps[start.step - 1].block.name}."))
         with ExitStack() as stack:
             saver = stack.enter_context(ResumeWriter(staging.resume_file))
             writer = stack.enter_context(CheckpointWriter(staging.folder, self._spec.layout))
             sink = _Writer(self, start.step, start.stats, writer, saver, self._listen)
-            self._run(start, self._steps, sink)
+            self._run(start, self._steps, sink, staging.snapshots)
         self._listen(Progress("convert", len(self._steps), len(self._steps)))
         return sink.stats
 
-    def assist(self, start: ResumeState) -> None:
+    def assist(self, start: ResumeState, snapshots: Snapshots) -> None:
         """Takes a further process's share in observing and solving. It writes nothing."""
-        self._run(start, [step for step in self._steps if step.number in self._branch.observed], Sink())
+        self._run(start, [step for step in self._steps if step.number in self._branch.observed], Sink(), snapshots)
 
     def copied(self, step: Step) -> set[Key]:
         """The modules that go straight from file to file, since they are neither quantized nor run."""
@@ -88,16 +108,30 @@ class QuantizingRun:
         if not (calibrator := self._branch.calibrator):
             return ResumeState(step.number + 1, None, stats)
         stats = replace(stats, smaller_batches=dict(calibrator.smaller_batches))
-        return ResumeState(step.number + 1, calibrator.states if self._processes.size == 1 else None, stats)
+        more = {self.source_side.name: self.source_side.states} if self.source_side and self.source_side.states else {}
+        if self._processes.size > 1 or not calibrator.states:
+            return ResumeState(step.number + 1, None, stats, more)
+        more |= {_QUANTIZED: calibrator.quantized_states[""]} if calibrator.quantized_states else {}
+        return ResumeState(step.number + 1, calibrator.states, stats, more)
 
-    def _run(self, start: ResumeState, steps: list[Step], sink: Sink) -> None:
-        branch, spec = self._branch.from_step(start.step), self._spec
-        # Several processes save no hidden states, so they run the samples through the finished layers again.
-        steps = steps[0 if self._processes.size > 1 and start.step in branch.observed else start.step :]
+    def _run(self, start: ResumeState, steps: list[Step], sink: Sink, snapshots: Snapshots) -> None:
+        # Several processes save no hidden states, so they run the samples through the finished layers again. The
+        # quantized model's states even need those layers to be quantized again.
+        repeats = self._processes.size > 1 and start.step in self._branch.observed
+        branch, spec = self._branch.from_step(0 if repeats and self._branch.needs_gradients else start.step), self._spec
+        steps, (states, more) = steps[0 if repeats else start.step :], start.take_states()
+        if self.source_side:
+            self.source_side.states = more.get(self.source_side.name)
         if branch.calibrator:
-            branch.calibrator.states = start.take_states()
+            branch.calibrator.states = states
+            branch.calibrator.quantized_states = {"": more[_QUANTIZED]} if _QUANTIZED in more else {}
             branch.calibrator.smaller_batches |= start.stats.smaller_batches
+        del states, more
         with open_weights(spec.model, steps, self._listen, discard=spec.recipe.discard_shards) as source:
+            if branch.needs_gradients and self._tokens is not None:
+                gradients = Gradients(spec.recipe, self._tokens, branch.placement, snapshots, self._processes)
+                gradients.measure(self._steps[: spec.model.architecture.layers + 2], source, self._listen)
+                branch = replace(branch, sensitivity=gradients.sensitivity)
 
             def read(step: Step) -> BlockTensors:
                 layout = self._layouts.get(step.number)
@@ -124,7 +158,12 @@ class _Writer(Sink):
         self._run, self._first, self.stats = run, first, stats
         self._writer, self._saver, self._listen = writer, saver, listen
 
+    def observed(self, layer: Layer) -> None:
+        self._run.advance_source_side(layer)
+
     def accept(self, layer: Layer, name: str, result: QuantizedLayer, stats: LayerStats) -> None:
+        if layer.step.number < self._first:
+            return
         block, copied = layer.step.block, self._run.copied(layer.step)
         layer.tensors.clear()  # the floats are no longer needed, and packing the codes takes memory
         copy_modules(layer.source, result.layout, copied, self._writer)

@@ -2,21 +2,27 @@
 
 import json
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
+from itertools import accumulate
+from math import prod
 from pathlib import Path
 from types import TracebackType
 from typing import Self
 
 import torch
+from torch import Tensor
 
 from ..compute.activations import ActivationCache, OffloadPolicy
 from ..compute.tensor_io import read_at, write_at
+from ..compute.transfer import download
 from ..files import sync
 from ..formats.catalogue import FormatName
 from .identity import Identity
 
+_FLOAT32 = 4
 _REST_AFTER_STATES = 4  # times as long as saving them took, so that a slow disk is not kept busy with resume files
 
 
@@ -41,13 +47,14 @@ class ResumeState:
     """The first step that is not safely on disk, and the hidden states that go into it."""
 
     step: int = 0
-    states: ActivationCache | None = None
+    states: ActivationCache | None = None  # of the calibration samples in the float model
     stats: RunStats = field(default_factory=RunStats)
+    more_states: dict[str, ActivationCache] = field(default_factory=dict)  # of other tokens, or in another model
 
-    def take_states(self) -> ActivationCache | None:
+    def take_states(self) -> tuple[ActivationCache | None, dict[str, ActivationCache]]:
         """Hands the hidden states over, so that they can be freed after the first step."""
-        states, self.states = self.states, None
-        return states
+        taken, self.states, self.more_states = (self.states, self.more_states), None, {}
+        return taken
 
 
 class ResumeFile:
@@ -60,18 +67,18 @@ class ResumeFile:
         """The saved state, or None if it is another job's, or if it or the weight files have been damaged since."""
         with suppress(FileNotFoundError, ValueError, KeyError, TypeError), self.path.open("rb") as stream:
             facts, start = json.loads(stream.readline()), stream.tell()
-            count, *window = facts["shape"]
-            each = torch.Size(window).numel() * torch.float32.itemsize
-            is_whole = self.path.stat().st_size == start + count * each and facts["files"] == self._file_sizes(
-                facts["files"]
-            )
+            shapes = {"": facts["shape"], **facts.get("more_shapes", {})}
+            offsets = list(accumulate((prod(shape) * _FLOAT32 for shape in shapes.values()), initial=start))
+            is_whole = self.path.stat().st_size == offsets[-1] and facts["files"] == self._file_sizes(facts["files"])
             if self._identity.matches(facts["fingerprint"]) and is_whole:
                 found = facts["findings"]
                 found["smaller_batches"] = {int(step): size for step, size in found["smaller_batches"].items()}
-                windows = (
-                    read_at(stream.fileno(), (1, *window), torch.float32, start + n * each) for n in range(count)
-                )
-                return ResumeState(facts["step"], offload.keep(windows, count) if count else None, RunStats(**found))
+                states = {
+                    name: offload.keep(_windows(stream.fileno(), shape, offset), shape[0])
+                    for (name, shape), offset in zip(shapes.items(), offsets, strict=False)
+                    if shape[0]
+                }
+                return ResumeState(facts["step"], states.pop("", None), RunStats(**found), states)
         return None
 
     def save(self, state: ResumeState) -> float:
@@ -82,10 +89,11 @@ class ResumeFile:
         facts: dict[str, object] = {"fingerprint": self._identity.fingerprint, "settings": self._identity.settings}
         facts |= {"version": self._identity.version, "step": state.step, "findings": asdict(state.stats)}
         facts |= {"shape": states.shape if states else [0], "files": self._file_sizes(names)}
+        facts["more_shapes"] = {name: more.shape for name, more in state.more_states.items()}
         offset = temporary.write_bytes(json.dumps(facts).encode() + b"\n")
         with temporary.open("r+b") as stream:
-            for window in states.batches(1) if states else ():
-                write_at(stream.fileno(), window, offset)
+            for window in (window for one in (states, *state.more_states.values()) if one for window in one.batches(1)):
+                write_at(stream.fileno(), download(window)(), offset)
                 offset += window.nbytes
         sync(temporary)
         temporary.replace(self.path)
@@ -94,6 +102,11 @@ class ResumeFile:
 
     def _file_sizes(self, names: list[str]) -> dict[str, int]:
         return {name: (self._folder / name).stat().st_size for name in names}
+
+
+def _windows(descriptor: int, shape: list[int], start: int) -> Iterator[Tensor]:
+    count, *window = shape
+    return (read_at(descriptor, (1, *window), torch.float32, start + n * prod(window) * _FLOAT32) for n in range(count))
 
 
 class ResumeWriter:

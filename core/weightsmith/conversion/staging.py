@@ -11,6 +11,7 @@ from typing import Self
 
 from .. import output_folder
 from ..compute.activations import OffloadPolicy
+from ..compute.snapshots import Snapshots
 from ..errors import Failed, Refused
 from ..events import Listener, Notice
 from ..files import sync, try_lock, write_atomically
@@ -19,6 +20,8 @@ from ..planning.output.unfinished import differs, other_work_problem, unfinished
 from ..targets.layout import Layout
 from .identity import Identity
 from .resume import ResumeFile, ResumeState
+
+_SNAPSHOTS = ".snapshots"
 
 
 class Staging:
@@ -29,6 +32,7 @@ class Staging:
         self.root = staging_folder(output)
         self.folder = self.root / STAGED
         self.resume_file = ResumeFile(self.root / RESUME_FILE, self.folder, identity)
+        self.snapshots = Snapshots(self.folder / _SNAPSHOTS)
         self._is_over = False
 
     def __enter__(self) -> Self:
@@ -91,6 +95,15 @@ class Staging:
             return True
         return False
 
+    @property
+    def scratch(self) -> Path:
+        """A folder for other processes' temporary files, which goes with the snapshots."""
+        (self.folder / _SNAPSHOTS).mkdir(exist_ok=True)
+        return self.folder / _SNAPSHOTS
+
+    def drop_snapshots(self) -> None:
+        shutil.rmtree(self.folder / _SNAPSHOTS, ignore_errors=True)
+
     def publish(self, files: Collection[str]) -> None:
         """Put the finished files in place. The folder is checked again, since the user may have added to it."""
         for problem in output_folder.replacement_problems(self._output, files, overwrite=self._overwrite):
@@ -100,8 +113,8 @@ class Staging:
         output_folder.publish(self._output, self.root)
         self._is_over = True
 
-    def set_aside(self) -> Path:
-        """Keep a broken result where it can be looked at, under a name that nobody would serve."""
-        names = (f"{self._output.name}.broken{number or ''}" for number in count())
+    def set_aside(self, ending: str) -> Path:
+        """Keeps a broken or rejected result where it can be looked at, under a name that nobody would serve."""
+        names = (f"{self._output.name}.{ending}{number or ''}" for number in count())
         shutil.copymode(self.root, self.folder)
         return self.folder.rename(next(path for path in map(self.root.with_name, names) if not path.exists()))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..compute.process_group import ProcessGroup
+from ..compute.snapshots import temporary_snapshots
 from ..errors import WeightsmithError
 from ..events import ignore
 from ..pipeline.device import choose_device, own_device, plan_placement, working_on
@@ -42,7 +43,8 @@ def assist(processes: ProcessGroup, device: torch.device, access: HubAccess) -> 
         spec = replace(resolve(args.recipe, open_model(args.recipe, access)).require_spec(), recipe=args.recipe)
         with torch.no_grad(), explained_failures(), working_on(device, args.recipe.max_memory):
             placement = plan_placement(args.recipe, spec.model, device, args.scratch if args.scratch.is_dir() else None)
-            QuantizingRun(spec, args.tokens, placement, processes, ignore).assist(args.start)
+            with temporary_snapshots(placement.activations.folder) as snapshots:
+                QuantizingRun(spec, args.tokens, placement, processes, ignore).assist(args.start, snapshots)
     return Report.model_validate(processes.broadcast_object({}))
 
 

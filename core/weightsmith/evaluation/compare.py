@@ -1,6 +1,8 @@
 """Measures several formats in one pass over the weights. They share the statistics, and nothing is written."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -10,6 +12,7 @@ from torch import Tensor
 from ..algorithms.calibration_pass import LayerStats
 from ..algorithms.interface import QuantizedLayer
 from ..compute.placement import Placement
+from ..compute.snapshots import temporary_snapshots
 from ..data.samples import Packer
 from ..events import Listener, Progress
 from ..formats.quantize import BlockTensors
@@ -18,6 +21,7 @@ from ..models.runners import runner_for
 from ..pipeline.algorithms import algorithms_of
 from ..pipeline.calibrator import Calibrator
 from ..pipeline.device import computing_on, plan_placement
+from ..pipeline.gradients import Gradients
 from ..pipeline.reading import check_block
 from ..pipeline.sampling import calibration_samples, verification_samples
 from ..pipeline.sequential import Branch, Sink, quantize_layers
@@ -85,11 +89,19 @@ def compare_formats(works: Sequence[Work], text: Path | None, access: HubAccess,
     steps = Step.of_blocks(model, model.architecture.blocks())[: model.architecture.layers + 2]
     with computing_on(recipe.device, recipe.max_memory, listen) as device:
         placement, packer = plan_placement(recipe, model, device, None), Packer(model, access)
-        held_out = torch.tensor(verification_samples(packer, model, text, access).windows)
+        held_out = torch.tensor(verification_samples(packer, model, text, access, recipe, listen).windows)
         scorer = _Scorer(works, held_out, str(text or "builtin"), placement)
         branches = _branches(works, steps, placement, packer, access, listen)
         listen(Progress("prepare", 1, 1))
-        with open_weights(model, steps, listen, discard=recipe.discard_shards) as source:
+        with open_weights(model, steps, listen, discard=recipe.discard_shards) as source, ExitStack() as stack:
+
+            def with_gradients(branch: Branch) -> Branch:
+                if not (branch.needs_gradients and branch.calibrator):
+                    return branch
+                calibrator, snapshots = branch.calibrator, stack.enter_context(temporary_snapshots())
+                gradients = Gradients(calibrator.recipe, calibrator.tokens, placement, snapshots)
+                gradients.measure(Step.of_blocks(model, branch.blocks.values()), source, listen)
+                return replace(branch, sensitivity=gradients.sensitivity)
 
             def read(step: Step) -> BlockTensors:
                 check_block(step.block, tensors := source.read(step.block, placement), recipe.dtype)
@@ -98,7 +110,7 @@ def compare_formats(works: Sequence[Work], text: Path | None, access: HubAccess,
             def announce(step: Step) -> None:
                 listen(Progress("compare", step.number, len(steps), step.block.name))
 
-            quantize_layers(stream_layers(source, steps, read, announce), branches, scorer)
+            quantize_layers(stream_layers(source, steps, read, announce), list(map(with_gradients, branches)), scorer)
     listen(Progress("compare", len(steps), len(steps)))
     return scorer.qualities
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from ..architecture import CACHE
-from ..compute.activations import OffloadPolicy
 from ..compute.placement import Placement
 from ..formats.quantize import BlockTensors, ModuleTensors, fake_quantize
 from ..formats.spec import QuantScheme, QuantSpec
@@ -40,7 +39,7 @@ class ModelStream:
         else:
             tensors = self.read(layout)
             tables = {m.key: _lookup(tensors[m.key]["weight"]) for m in layout.block.modules if m.kind == "table"}
-        return lambda tokens: OffloadPolicy().keep(self.runner.embed(tensors, tables, tokens), len(tokens)).whole()
+        return lambda tokens: torch.cat(list(self.runner.embed(tensors, tables, tokens)))
 
     def load(self, layout: BlockLayout, tensors: BlockTensors) -> LoadedBlock:
         """Builds a block whose activations and KV cache are quantized as the runtime would quantize them."""

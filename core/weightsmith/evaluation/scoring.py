@@ -64,9 +64,13 @@ def _embeddings(one: AtHead, *, takes_mean: bool) -> Tensor:
 
 def _similarities(embeddings: Tensor) -> Tensor:
     """The logits [passages, candidates] with which each passage would retrieve those of the other windows."""
-    windows = torch.arange(len(embeddings)).repeat_interleave(embeddings.shape[1])
+    windows = torch.arange(len(embeddings), device=embeddings.device).repeat_interleave(embeddings.shape[1])
     rows = embeddings.flatten(0, 1)
-    is_other = windows[:, None] != windows if len(embeddings) > 1 else ~torch.eye(len(rows), dtype=torch.bool)
+    is_other = (
+        windows[:, None] != windows
+        if len(embeddings) > 1
+        else ~torch.eye(len(rows), dtype=torch.bool, device=rows.device)
+    )
     return (rows @ rows.T)[is_other].view(len(rows), -1) / _RETRIEVAL_TEMPERATURE
 
 

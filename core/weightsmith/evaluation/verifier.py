@@ -11,10 +11,11 @@ from torch import Tensor
 
 from ..architecture import Architecture
 from ..compute.placement import ON_HOST, Placement
+from ..compute.snapshots import Snapshots
 from ..compute.transfer import HOST
 from ..data.samples import Samples
 from ..errors import Failed
-from ..events import Listener, Progress
+from ..events import Listener, Notice, Progress
 from ..files import read_json_object
 from ..formats.quantize import BlockTensors
 from ..models.runners import runner_for
@@ -54,6 +55,8 @@ class Verifier:
         self.source = ModelStream.of_source(runner_for(model.architecture, device), source, self._placement)
         self.written = ModelStream(runner_for(written, device), partial(reader.read, placement=self._placement))
         self.largest_batch = 2**31
+        self.source_states: Tensor | None = None  # after the source's last layer, where the conversion has found them
+        self.snapshots: Snapshots | None = None  # where to save how far it has come
 
     @classmethod
     def of_folder(cls, model: Model, source: SourceWeights, layout: Layout, folder: Path, device: torch.device) -> Self:
@@ -96,18 +99,30 @@ class Verifier:
 
         streams, (embeddings, *_, head) = [self.source, *written], self.blocks
         batch_size, given = min(default_batch_size(tokens.shape[1]), self.largest_batch), None
-        if self._model.base:
+        running, steps, name = streams, self._steps[:-1], f"verification-{Samples(tokens.tolist()).sha256}"
+        if self.source_states is not None:
+            self.source.hidden, running = self.source_states, written
+        saved = self.snapshots.load(name) if self.snapshots and name in self.snapshots else {}
+        if len(saved) == len(running) + 1:
+            steps = steps[int(saved["done"]) :]
+            listen(Notice(f"Resuming the verification after {self._steps[int(saved['done']) - 1].block.name}."))
+            for number, stream in enumerate(running):
+                stream.hidden = saved[str(number)]
+        elif self._model.base:
             given = speculative.states_of_base(
                 self._model, self._weights, tokens, self._placement, batch_size, announce
             )
         # Each stream reads its own tensors, so that only one of them holds a layer at a time.
-        for layer in stream_layers(self._weights, self._steps[:-1], lambda step: {}, announce):
-            layout = self.blocks[layer.step.number - self._steps[0].number]
-            for stream in streams:
+        for layer in stream_layers(self._weights, steps, lambda step: {}, announce):
+            layout = self.blocks[index := layer.step.number - self._steps[0].number]
+            for stream in running:
                 if layout is embeddings:
                     stream.hidden = stream.embedder(layout)(tokens) if given is None else given
                 else:
                     stream.advance(layout, batch_size)
+            if self.snapshots and self.snapshots.is_rested:
+                states = {str(number): stream.hidden for number, stream in enumerate(running)}
+                self.snapshots.save(name, states | {"done": torch.tensor(index + 1)})
         announce(self._steps[-1])
         heads = [self.source.read(head), *[self.written.head_tensors(head, embeddings)] * len(written)]
         return [AtHead(stream, head, tensors) for stream, tensors in zip(streams, heads, strict=True)]

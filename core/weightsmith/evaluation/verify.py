@@ -4,7 +4,9 @@ from math import isfinite
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
+from ..compute.snapshots import Snapshots
 from ..data.samples import Packer, Samples
 from ..data.tokenizer import load_tokenizer
 from ..errors import Failed
@@ -40,12 +42,18 @@ def measure(
     access: HubAccess,
     listen: Listener,
     sample_seconds: float = 0,
+    *,
+    source_states: Tensor | None = None,
+    snapshots: Snapshots | None = None,
 ) -> tuple[Quality, Continuation | None]:
     """The quality of the files in `folder`, and what both models write within `sample_seconds`, if that is given."""
     model, recipe, base = spec.model, spec.recipe, base_steps(spec.model)
     steps = base + Step.of_blocks(model, (layout.block for layout in spec.layout.blocks), len(base))
+    if source_states is not None:  # so its layers need not be downloaded again
+        steps = [step for step in steps if step.block.kind not in ("embeddings", "layer")]
     with open_weights(model, steps, listen, discard=recipe.discard_shards) as source:
         verifier = Verifier.of_folder(model, source, spec.layout, folder, device)
+        verifier.source_states, verifier.snapshots = source_states, snapshots
         verifier.largest_batch = min([recipe.calibration.batch_size or 2**31, *recipe.smaller_batches.values()])
         with explained_failures(or_else="Or add --no-verify, which keeps the finished layers."):
             quality = verifier.quality(samples, text, listen)
@@ -58,6 +66,6 @@ def measure(
 def verify_folder(spec: OutputSpec, folder: Path, text: Path | None, access: HubAccess, listen: Listener) -> Quality:
     with computing_on(spec.recipe.device, spec.recipe.max_memory, listen) as device:
         checked_inputs(spec.recipe, spec.model, listen)
-        samples = verification_samples(Packer(spec.model, access), spec.model, text, access)
+        samples = verification_samples(Packer(spec.model, access), spec.model, text, access, spec.recipe, listen)
         listen(Progress("prepare", 1, 1))
         return measure(spec, folder, samples, str(text or "builtin"), device, access, listen)[0]

@@ -109,7 +109,7 @@ def weight_scales(scheme: QuantScheme, weight: Tensor, amax: Tensor) -> ModuleTe
     """The scales that clip nothing of a weight [out, in]. `amax` is that of all the weights which share a scale."""
     spec, shared = scheme.weights, shared_scale(scheme, amax)
     if shared is not None and spec.per_tensor:
-        return {"scale": shared.expand(len(weight), 1)}
+        return {"scale": shared.expand(*weight.shape[:-1], 1)}
     if not spec.symmetric:
         return asymmetric_scales(spec, *in_groups(weight, spec.group).aminmax(dim=-1))
     scales: ModuleTensors = {"scale": group_scales(spec, weight, shared)}

@@ -1,5 +1,8 @@
 """A linear that leaves its weight as it is stored, and casts it a piece at a time."""
 
+from functools import reduce
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -24,7 +27,24 @@ class Linear(nn.Module):
         """For the few models that ask."""
         return upload(self._stored, self._device).float()
 
+    def replace_weight(self, weight: Tensor) -> None:
+        self._stored = weight.to(self._dtype)
+
     def forward(self, inputs: Tensor) -> Tensor:
+        if torch.is_grad_enabled() and inputs.requires_grad:
+            output: Tensor = _Product.apply(inputs, self)  # type: ignore[no-untyped-call]
+            return output
+        return self.multiply(inputs)
+
+    def multiply_back(self, gradient: Tensor) -> Tensor:
+        """The gradient at the input [..., in], from that at the output [..., out]."""
+        rows = max(1, _PIECE[self._device.type] // self.in_features)
+        pieces = zip(gradient.to(self._dtype).split(rows, -1), self._stored.split(rows), strict=True)
+        parts = ((part @ upload(piece, part.device).to(self._dtype)).float() for part, piece in pieces)
+        total: Tensor = reduce(Tensor.add_, parts)
+        return total
+
+    def multiply(self, inputs: Tensor) -> Tensor:
         is_ready = self._stored.dtype == self._dtype and self._stored.device == inputs.device
         rows = self.out_features if is_ready else max(1, _PIECE[self._device.type] // self.in_features)
         inputs = inputs.to(self._dtype)
@@ -34,6 +54,19 @@ class Linear(nn.Module):
             for piece, bias in zip(self._stored.split(rows), biases, strict=False)
         ]
         return (torch.cat(parts, dim=-1) if len(parts) > 1 else parts[0]).float()
+
+
+class _Product(torch.autograd.Function):
+    """A linear's product under autograd, which would otherwise keep every cast or uploaded piece of the weight."""
+
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, linear: Linear) -> Tensor:
+        context.linear = linear
+        return linear.multiply(inputs).clone()  # some layers change a linear's output in place, which a view forbids
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return context.linear.multiply_back(gradients[0]), None
 
 
 def torch_linear(tensors: ModuleTensors, device: torch.device) -> nn.Linear:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from ..architecture import Architecture, Block, Key, Module
-from ..compute.activations import OffloadPolicy
 from ..compute.transfer import upload
 from ..formats.quantize import BlockTensors
 from .adapters import CacheHook, CacheTap, Joined, split
@@ -38,7 +37,8 @@ class LoadedBlock:
         return self.compute(upload(batch, self.device), self.cache_hook)
 
     def run(self, hidden: Tensor, batch_size: int) -> Tensor:
-        return OffloadPolicy().keep(map(self, hidden.split(batch_size)), len(hidden)).whole()
+        """The outputs for a few windows, which stay on the device."""
+        return torch.cat(list(map(self, hidden.split(batch_size))))
 
 
 class Runner(ABC):

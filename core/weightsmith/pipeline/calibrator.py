@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from ..algorithms.calibration_pass import CalibrationPass, LayerStats, StatsRequest
+from ..algorithms.sensitivity import Sensitivity
+from ..algorithms.streams import Streams
 from ..compute.activations import ActivationCache
 from ..compute.placement import Placement
 from ..compute.process_group import SINGLE_PROCESS, ProcessGroup
@@ -41,9 +43,11 @@ class Calibrator:
     ) -> None:
         assert recipe.calibration.batch_size
         self._model, self._placement, self._listen, self._processes = model, placement, listen, processes
+        self.recipe = recipe
         self.runner = runner_for(model.architecture, placement.device, placement.dtype)
         self.tokens, self._all_tokens = tokens[processes.share(len(tokens))], tokens.numel()
         self.states: ActivationCache | None = None
+        self.quantized_states: dict[str, ActivationCache] = {}  # in the model of each algorithm that asks for streams
         self.smaller_batches = dict(recipe.smaller_batches)  # the batch size from each step on
         self._first_batch_size = recipe.calibration.batch_size
         self._base_pass = BasePass(model, placement) if model.base else None
@@ -70,6 +74,8 @@ class Calibrator:
             passing = CalibrationPass(
                 loaded, block, needs, self._all_tokens, self._model.architecture.kv_heads_in(block)
             )
+            if needs.routing:
+                passing.watch_routing(self.tokens.numel(), self._placement.activations)
             offload = self._placement.activations if block.kind == "layer" and keeps_outputs else None
             return passing, passing.run(partial(self._batches, size), count, offload)
 
@@ -84,6 +90,13 @@ class Calibrator:
             self.states = keep(map(final, self._batches(self.batch_size(step))), count)
         self.states = self.states if keeps_outputs else None
         return stats
+
+    def streams(self, layer: Layer, name: str, inputs: ActivationCache, sensitivity: Sensitivity) -> Streams:
+        """What the algorithm of that name needs to run a layer, whose `inputs` in the float model are given."""
+        load, size = partial(self.runner.load, layer.step.block, layer.tensors), self.batch_size(layer.step.number)
+        return Streams(
+            load, inputs, self.quantized_states.get(name, inputs), size, self._placement.activations, sensitivity
+        )
 
     def _batches(self, size: int) -> Iterator[Tensor]:
         assert self.states

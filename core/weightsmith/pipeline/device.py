@@ -17,11 +17,13 @@ from ..dtypes import DtypeName
 from ..errors import Problem, Refused
 from ..events import Listener, Notice
 from ..planning.capacity import torchrun_place
-from ..planning.estimates.workload import CUDA_CONTEXT, STATES_IN_MEMORY, estimate_workload
+from ..planning.estimates.workload import CUDA_CONTEXT, SETS_OF_STATES, STATES_IN_MEMORY, estimate_workload
 from ..recipe import Recipe
 from ..sources.model import Model
 from ..wording import size
 from .failures import explained_failures
+
+_MARGIN = 1.5
 
 
 def own_device(asked: str | None) -> str | None:
@@ -101,7 +103,18 @@ def compute_dtype(device: torch.device, stored: DtypeName, asked: DtypeName | No
 def plan_placement(recipe: Recipe, model: Model, device: torch.device, scratch: Path | None) -> Placement:
     """Where a job's tensors wait, from the memory that is free now. Hidden states that do not fit go to `scratch`."""
     in_memory = min(STATES_IN_MEMORY[device.type], hardware.host_memory().free // 8)
-    return Placement(device, compute_dtype(device, model.dtype, recipe.dtype), OffloadPolicy(in_memory, scratch))
+    dtype = compute_dtype(device, model.dtype, recipe.dtype)
+    if device.type != "cuda":
+        return Placement(device, dtype, OffloadPolicy(in_memory, scratch))
+    # What a job needs with everything offloaded comes first, with a margin. Then come the experts, since they would
+    # cross the bus again for every batch, and then the hidden states, of which several sets exist at a time.
+    needed = estimate_workload(recipe, model, on_gpu=True)
+    spare = min(_free_memory(device), recipe.max_memory or float("inf")) - _MARGIN * needed.gpu_bytes
+    keeps_experts = needed.expert_bytes <= spare
+    spare -= needed.expert_bytes if keeps_experts else 0
+    return Placement(
+        device, dtype, OffloadPolicy(in_memory, scratch, device, max(spare, 0) / SETS_OF_STATES), keeps_experts
+    )
 
 
 def peak_memory(device: torch.device) -> tuple[int, int | None]:

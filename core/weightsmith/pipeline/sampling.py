@@ -8,15 +8,16 @@ from ..data.documents import builtin_documents
 from ..data.origin import DEFAULT_LENGTH, FEWEST_TOKENS, Data, columns_note, find_data, too_little
 from ..data.rows import UnclearColumn
 from ..data.samples import Packer, Samples
+from ..dtypes import ceil_div
 from ..errors import Refused
-from ..events import Listener, Notice
+from ..events import Listener, Notice, ignore
 from ..files import absolute
-from ..planning.estimates.workload import default_batch_size
-from ..recipe import Calibration
+from ..planning.estimates.workload import default_batch_size, verified_tokens
+from ..recipe import Calibration, Recipe
 from ..sources.hub.access import HubAccess
 from ..sources.model import Model
 
-VERIFICATION_WINDOWS = 8
+VERIFICATION_WINDOWS, _SHORTEST_WINDOW = 8, 32
 _PACKAGES = ("weightsmith", "torch", "transformers", "nvidia-modelopt")
 
 
@@ -49,16 +50,33 @@ def calibration_samples(packer: Packer, data: Data, access: HubAccess, listen: L
     return samples, asked.model_copy(update=facts)
 
 
-def verification_samples(packer: Packer, model: Model, text: Path | None, access: HubAccess) -> Samples:
+def verification_samples(
+    packer: Packer,
+    model: Model,
+    text: Path | None,
+    access: HubAccess,
+    recipe: Recipe | None = None,
+    listen: Listener = ignore,
+) -> Samples:
+    """The tokens that a result is scored on. Short windows from many places tell more than a few long ones."""
+    wanted, longest = verified_tokens(recipe), min(DEFAULT_LENGTH, model.positions)
+    count, is_asked = min(VERIFICATION_WINDOWS, ceil_div(wanted, _SHORTEST_WINDOW)), recipe and recipe.verify_tokens
+    count = max(count, ceil_div(wanted, longest - 1)) if is_asked else count
+    windows = [window[: wanted // count + 1] for window in _windows(packer, text, count, longest).windows]
+    if is_asked and len(windows) < count:
+        scored = sum(len(window) - 1 for window in windows)
+        short = f"{text or 'The built-in text'} gives only {scored:,} tokens to score, not {wanted:,}."
+        listen(Notice(f"{short} 'weightsmith verify --text FILE' takes a longer one.", warning=True))
+    return Samples(windows)
+
+
+def _windows(packer: Packer, text: Path | None, count: int, length: int) -> Samples:
     """The start of the built-in text for verification, or a fixed random choice from all of the user's own text."""
-    length = min(DEFAULT_LENGTH, model.positions)
     if text is None:
-        return packer.first(builtin_documents("verification"), "The built-in text", VERIFICATION_WINDOWS, length)
+        return packer.first(builtin_documents("verification"), "The built-in text", count, length)
     if not absolute(text).exists():
         raise Refused(f"There is no file {text}.", "Check the path.")
     try:
-        return packer.sample(
-            find_data(Calibration(data=str(text.expanduser().absolute()))), VERIFICATION_WINDOWS, length
-        )
+        return packer.sample(find_data(Calibration(data=str(text.expanduser().absolute()))), count, length)
     except UnclearColumn as error:
         raise Refused(error.problems[0].cause, "Rename the column that holds the text to 'text'.") from error

@@ -10,6 +10,7 @@ from operator import or_
 
 from ..algorithms.calibration_pass import LayerStats, StatsRequest
 from ..algorithms.interface import Algorithm, QuantizedLayer
+from ..algorithms.sensitivity import Sensitivity
 from ..architecture import Block
 from ..compute.placement import Placement
 from ..compute.precision import fastest_products
@@ -28,6 +29,11 @@ class Branch:
     algorithms: Mapping[int, Mapping[str, Algorithm]]  # by step, and by a name that the sink knows
     observed: Container[int]  # the steps that the samples go through
     continued: Container[int]  # those whose outputs a later step needs
+    sensitivity: Callable[[int], Sensitivity] | None = None  # of each step, for algorithms that ask for streams
+
+    @property
+    def needs_gradients(self) -> bool:
+        return any(_needs(own).streams for own in self.algorithms.values())
 
     @classmethod
     def of(
@@ -49,6 +55,9 @@ class Branch:
 class Sink:
     """Takes the loop's results. This base class discards them, as a process does that only helps to calibrate."""
 
+    def observed(self, layer: Layer) -> None:
+        """Sees a block while it still has its float tensors, once for each branch."""
+
     def accept(self, layer: Layer, name: str, result: QuantizedLayer, stats: LayerStats) -> None:
         """Takes a block as the algorithm of that name has quantized it."""
 
@@ -69,13 +78,21 @@ def _quantize(layer: Layer, branch: Branch, sink: Sink) -> None:
     block, algorithms = branch.blocks.get(number, layer.step.block), branch.algorithms.get(number, {})
     place(layer.tensors, block, branch.placement)
     tensors = pad(layer.tensors, block)
-    if branch.calibrator and number in branch.observed:
-        padded = Layer(replace(layer.step, block=block), tensors, layer.source)
+    calibrator, padded = branch.calibrator, Layer(replace(layer.step, block=block), tensors, layer.source)
+    inputs = calibrator.states if calibrator and _needs(algorithms).streams else None
+    if calibrator and number in branch.observed:
         with fastest_products(branch.placement.device):
-            stats = branch.calibrator.observe(padded, _needs(algorithms), keeps_outputs=number in branch.continued)
+            stats = calibrator.observe(padded, _needs(algorithms), keeps_outputs=number in branch.continued)
+    sensitivity = branch.sensitivity(number) if inputs and branch.sensitivity else None
+    sink.observed(layer)
     for name, algorithm in algorithms.items():
+        streams = None
+        if calibrator and inputs and sensitivity and algorithm.needs.streams:
+            streams = calibrator.streams(padded, name, inputs, sensitivity)
         with fastest_products(branch.placement.device):
-            result = algorithm.quantize(tensors, stats)
+            result = algorithm.quantize(tensors, replace(stats, streams=streams))
+        if calibrator and streams and streams.outputs:
+            calibrator.quantized_states[name] = streams.outputs
         sink.accept(layer, name, result, stats)
         del result
 

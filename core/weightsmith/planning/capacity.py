@@ -8,7 +8,7 @@ from ..formats.catalogue import FORMATS
 from ..recipe import Recipe
 from ..sources.model import Model
 from ..wording import size
-from .choices import needs_calibration
+from .choices import method_messages, needs_calibration
 from .estimates.workload import default_batch_size, estimate_workload
 from .messages import Messages
 
@@ -43,8 +43,9 @@ def fitted_to_machine(recipe: Recipe, model: Model) -> tuple[Recipe, Messages]:
         recipe = recipe.changed(discard_shards=False)
     elif recipe.discard_shards and recipe.verify:
         warnings.append("With --discard-shards, verifying downloads the model again; --no-verify avoids that.")
+    said = Messages.of(problems, warnings) + method_messages(recipe, model.architecture)
     if not recipe.max_memory:
-        return recipe, Messages.of(problems, warnings)
+        return recipe, said
     on_gpu = recipe.device.startswith("cuda") if recipe.device else bool(hardware.visible_gpus())
     settings = recipe.calibration
     sizes = (
@@ -56,9 +57,8 @@ def fitted_to_machine(recipe: Recipe, model: Model) -> tuple[Recipe, Messages]:
         trial = recipe.changed(calibration=settings.model_copy(update={"batch_size": batch_size}))
         workload = estimate_workload(trial, model, on_gpu=on_gpu)
         if (needed := workload.gpu_bytes if on_gpu else workload.ram_bytes) <= recipe.max_memory:
-            return trial, Messages.of(problems, warnings)
+            return trial, said
     cause = (
         f"Even a layer at a time, the job needs about {size(needed)}, and --max-memory is {size(recipe.max_memory)}."
     )
-    problems.append(Problem(cause, "Raise it, or use a format without calibration and --no-verify."))
-    return recipe, Messages.of(problems, warnings)
+    return recipe, said + Messages.problem(cause, "Raise it, or use a format without calibration and --no-verify.")

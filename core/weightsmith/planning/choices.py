@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
+from ..architecture import Architecture
 from ..errors import Problem
 from ..formats.catalogue import FORMATS, GROUP_SIZES, Format
-from ..formats.methods import METHODS
+from ..formats.methods import METHODS, MethodName
 from ..hardware import capability_of
 from ..recipe import Recipe
 from ..sources.model import Model
@@ -13,6 +14,7 @@ from ..targets import TARGETS
 from ..targets.layout import Request, Target
 from ..wording import listed
 from . import speculative
+from .messages import Messages
 from .runtimes.support import AMPERE_ORDER, RUNTIMES
 
 
@@ -97,13 +99,38 @@ def with_defaults(request: Request, target: Target) -> Request:
     formats = formats_in(recipe)
     chosen: dict[str, Any] = {}
     if not (recipe.method or recipe.scales) and (choices := [format.methods for format in formats if format.methods]):
-        usual = (name for name in METHODS if name not in recipe.defaults.later)
+        usual = (
+            name
+            for name in METHODS
+            if name not in recipe.defaults.later and not _why_not(name, recipe, request.architecture)
+        )
         chosen["method"] = next(name for name in usual if any(name in methods for methods in choices))
     if recipe.weight_order is None and "weight_order" in target.options and "weight_order" not in unread:
         chosen["weight_order"] = "ampere" if capability_of(recipe.gpu) in AMPERE_ORDER else "portable"
     if recipe.group_size is None and "group_size" not in unread and any("group_size" in f.options for f in formats):
         chosen["group_size"] = next(iter(working_groups(request, target)), GROUP_SIZES[0])
     return request.changed(**chosen)
+
+
+def _why_not(method: MethodName, recipe: Recipe, architecture: Architecture) -> str | None:
+    """Why a method that goes forward and back through the whole model cannot be used."""
+    if not METHODS[method].uses_gradients:
+        return None
+    if not any(name == "auto" or method in FORMATS[name].methods for name in recipe.layer_format_names):
+        return "is for the layers, and none of them is in a calibrated 4-bit format"
+    if not architecture.stands_alone:
+        return "needs a whole model's loss, which a draft does not have"
+    return "reads every shard three times, which --discard-shards rules out" if recipe.discard_shards else None
+
+
+def method_messages(recipe: Recipe, architecture: Architecture) -> Messages:
+    """Refuses a method that cannot work, or says why the one with the least loss was passed over."""
+    if recipe.method and (why := _why_not(recipe.method, recipe, architecture)):
+        return Messages.problem(f"--method {recipe.method} {why}.", "Use --method gptq.")
+    best = next(iter(METHODS))
+    if recipe.discard_shards and not _why_not(best, recipe.changed(discard_shards=False), architecture):
+        return Messages.note(f"--method {best} would lose less, but it {_why_not(best, recipe, architecture)}.")
+    return Messages()
 
 
 def working_groups(request: Request, target: Target) -> list[int]:

@@ -14,25 +14,28 @@ from weightsmith.formats.quantize import steps, weight_scales
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is made for Linux only")
 
 
-def codes(format, round_few, device="cpu"):
-    scheme, generator = FORMATS[format].with_group(16), torch.Generator().manual_seed(0)
-    weight, inputs = (torch.randn(rows, 80, generator=generator).to(device) for rows in (70, 200))
-    scales = weight_scales(scheme, weight, weight.abs().amax())
+def codes(scheme, experts, round_few, device="cpu"):
+    generator = torch.Generator().manual_seed(0)
+    weight, inputs = (torch.randn(*experts, rows, 48, generator=generator).to(device) for rows in (70, 200))
+    scales = weight_scales(scheme, weight, weight.abs().amax((-2, -1), keepdim=bool(experts)))
     grid = steps(scheme.weights, scales["scale"], scales.get("global_scale"))
-    groups = torch.arange(80, device=device) // (80 // grid.shape[1])
-    ldl_factor, values = gptq_solver.ldl_factor(inputs.T @ inputs), weight.T.contiguous()
+    groups = (torch.arange(48, device=device) // (48 // grid.shape[-1])).repeat(*experts, 1)
+    ldl_factor, values = gptq_solver.ldl_factor(inputs.mT @ inputs)[0], weight.mT.contiguous()
+    zeros = scales["zero_point"].mT.contiguous() if "zero_point" in scales else None
     columns = gptq_solver.Columns(
-        scheme, values, values.clone(), ldl_factor, grid.T.contiguous(), groups, scales.get("global_scale")
+        scheme, values, values.clone(), ldl_factor, grid.mT.contiguous(), groups, scales.get("global_scale"), zeros
     )
-    gptq_solver._round_stretch(columns, 0, 80, 32, round_few)
+    gptq_solver._round_stretch(columns, 0, 48, 32, round_few)
     return columns.targets
 
 
 def least_agreement(device):
     from weightsmith.algorithms.gptq_kernel import round_fused
 
-    formats = ("int4_awq", "w4a8_awq", "nvfp4", "int8_sq")
-    pairs = ([codes(name, way, device) for way in (round_fused, gptq_solver.round_one_by_one)] for name in formats)
+    schemes = [FORMATS[name].with_group(16) for name in ("int4_awq", "w4a8_awq", "nvfp4", "int8_sq")]
+    schemes.append(FORMATS["int4_awq"].with_group(16, zero_point=True))
+    cases = [*((scheme, ()) for scheme in schemes), (schemes[1], (2,)), (schemes[-1], (2,))]
+    pairs = ([codes(*case, way, device) for way in (round_fused, gptq_solver.round_one_by_one)] for case in cases)
     return min(float((found == expected).float().mean()) for found, expected in pairs)
 
 
@@ -51,8 +54,8 @@ def test_the_kernel_compiles(capability, spacing, monkeypatch, tmp_path):
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     constants = {"LARGEST": 7.0, "SMALLEST_NORMAL": 1.0, "SPACING": spacing, "THROUGH_FP8": not spacing}
-    constants |= {"COLUMNS": kernel.COLUMNS, "ROWS": kernel.ROWS}
-    types = ["*fp32"] * 4 + ["*i64", "*fp32"] + ["i32"] * 4 + ["constexpr"] * len(constants)
+    constants |= {"HAS_ZERO_POINTS": not spacing, "COLUMNS": kernel.COLUMNS, "ROWS": kernel.ROWS}
+    types = ["*fp32"] * 4 + ["*i64", "*fp32", "*fp32"] + ["i32"] * 5 + ["constexpr"] * len(constants)
     source = triton.compiler.ASTSource(
         kernel.round_columns, dict(zip(kernel.round_columns.arg_names, types, strict=True)), constants
     )

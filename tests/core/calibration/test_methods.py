@@ -1,3 +1,5 @@
+from itertools import product
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -5,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from support.checkpoints import QUICK, convert, distance, our_logits, transformers_logits
 from support.models import random_tokens, save_tokens
 from weightsmith import Failed
-from weightsmith.algorithms import rtn
+from weightsmith.algorithms import fisher, rtn
 from weightsmith.algorithms.gptq_solver import gptq_solve, ldl_factor
 from weightsmith.algorithms.observers import InputObserver
 from weightsmith.conversion import writer
@@ -18,10 +20,9 @@ def correlated_inputs(tokens=400, width=300):
     return torch.randn(tokens, width, generator=generator) @ torch.randn(width, width, generator=generator) / 10
 
 
-@pytest.mark.parametrize("offloaded", [False, True])
-def test_the_hessian_is_that_of_all_batches_together(offloaded):
+def test_the_hessian_is_that_of_all_batches_together():
     inputs = correlated_inputs()
-    observer = InputObserver(300, torch.device("cpu"), 500, with_hessian=True, offloaded=offloaded)
+    observer = InputObserver(300, torch.device("cpu"), 500, with_hessian=True)
     for batch in inputs.view(4, 100, 300).split(3):
         observer.add(batch)
     for order in (torch.randperm(300), torch.arange(300)):
@@ -64,12 +65,15 @@ def test_the_solver_gives_the_papers_update_by_the_inverse_hessian():
         inverse = inverse - torch.outer(inverse[:, column], inverse[column]) / inverse[column, column]
 
     order = order.flip(0)
-    found = gptq_solve(QuantScheme(QuantSpec("int4")), weight, steps, None, order, ldl_factor(hessian[order][:, order]))
+    found = gptq_solve(
+        QuantScheme(QuantSpec("int4")), weight, steps, None, order, ldl_factor(hessian[order][:, order])[0]
+    )
     assert torch.equal(found, expected)
 
 
-@pytest.mark.parametrize("method", ["gptq", "modelopt"])
-@pytest.mark.parametrize("format", ["int4_awq", "int8_sq"])
+@pytest.mark.parametrize(
+    ("format", "method"), [*product(["int4_awq", "int8_sq"], ["gptq", "modelopt"]), ("int4_awq", "fisher")]
+)
 def test_smoothing_alone_leaves_the_logits_unchanged(format, method, model, tmp_path, out, monkeypatch):
     """The rescaled floats are put into the source's own files, and transformers computes them."""
     source = {name: tensor.float() for name, tensor in load_file(model / "model.safetensors").items()}
@@ -81,7 +85,8 @@ def test_smoothing_alone_leaves_the_logits_unchanged(format, method, model, tmp_
                 turned = value.T if module.transposed and content == "weight" else value
                 smoothed[f"{layout.block.path(module)}.{content}"] = turned.float().contiguous()
 
-    monkeypatch.setattr(rtn.RoundToNearest, "_quantize_group", lambda *arguments: [])
+    monkeypatch.setattr(rtn.RoundToNearest, "store", lambda *arguments: None)
+    monkeypatch.setattr(fisher.Fisher, "_install", lambda *arguments: None)
     monkeypatch.setattr(writer.CheckpointWriter, "write", keep_floats)
     convert(model, out, format=format, method=method, target="compressed-tensors", calibration=QUICK)
     (tmp_path / "config.json").write_bytes((model / "config.json").read_bytes())

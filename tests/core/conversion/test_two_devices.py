@@ -1,16 +1,20 @@
 """The CUDA path's placement of tensors, checked without a GPU."""
 
+from itertools import product
+from unittest import mock
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import weightsmith
-from support.checkpoints import QUICK, convert, recipe_for, weight_bytes
+from support.checkpoints import QUICK, convert, plan, recipe_for, weight_bytes
 from support.families import LLAMA, VOCABULARY, build_case, save_whole
 from support.models import random_tokens, save_tiny, save_tokens, tiny_tokenizer
 from support.pretend_gpu import GPU, PretendGpu, pretend_gpu
 from weightsmith import Refused
 from weightsmith.algorithms import gptq_solver
+from weightsmith.conversion.resume import ResumeWriter
 from weightsmith.data.samples import Samples
 
 RANKS = {"target": "trtllm-ranks"}
@@ -63,19 +67,43 @@ def test_no_operation_mixes_devices_and_the_bytes_are_the_cpus(name, settings, t
     assert weight_bytes("gpu") == weight_bytes("cpu")
 
 
-def test_the_host_waits_for_the_gpu_no_more_often_with_more_samples_or_wider_layers(tmp_path):
+@pytest.mark.parametrize("method", ["gptq", "fisher"])
+def test_the_host_waits_for_the_gpu_no_more_often_with_more_samples_or_wider_layers(method, tmp_path):
     def waits_in_a_layer(samples, inner):
         model, so_far = (
             save_tiny(tmp_path / f"model{inner}", hidden_size=64, intermediate_size=inner, num_hidden_layers=3),
             {},
         )
-        settings = {"format": "w4a8_awq", "target": "modelopt", "group_size": 32, "kv_cache": "fp8"}
+        settings = {"format": "w4a8_awq", "target": "modelopt", "group_size": 32, "kv_cache": "fp8", "method": method}
         with pretend_gpu() as device:
             settings["on_event"] = lambda event: so_far.update({getattr(event, "detail", ""): device.waits})
             convert(model, str(inner), calibration={"samples": samples, "batch_size": 1}, **settings)
         return so_far["layer 3 of 3"] - so_far["layer 2 of 3"]
 
     assert waits_in_a_layer(2, 64) == waits_in_a_layer(8, 192) == 2
+
+
+@pytest.mark.parametrize("method", ["gptq", "fisher"])
+def test_hidden_states_and_experts_cross_the_bus_only_where_the_card_is_full(method, tmp_path):
+    model, moved, files = build_case("mixtral", tmp_path / "model").folder, {}, []
+    for free, samples in product((2**36, 2**29), (4, 12)):
+        calibration = save_tokens(tmp_path / "t.jsonl", random_tokens(samples, 32, VOCABULARY)) | {"batch_size": 2}
+        # Saving for a resume, and the backward pass, write the states to disk in any case.
+        with pretend_gpu(free=free) as device, mock.patch.object(ResumeWriter, "reached"):
+            so_far = {}
+
+            def note(event, so_far=so_far, device=device):
+                if getattr(event, "stage", "") == "convert":
+                    so_far[event.done] = device.bytes_moved
+
+            convert(
+                model, f"{free}-{samples}", format="int4_awq", method=method, calibration=calibration, on_event=note
+            )
+        moved[free, samples] = so_far[3] - so_far[2]
+        files.append(weight_bytes(f"{free}-{samples}"))
+    states = 8 * 32 * plan(model).model.architecture.hidden * 4  # of the eight further samples
+    assert moved[2**36, 12] - moved[2**36, 4] < 0.2 * states < 2 * states < moved[2**29, 12] - moved[2**29, 4]
+    assert files[:2] == files[2:]
 
 
 def test_a_card_with_bfloat16_calibrates_in_it_and_loses_next_to_nothing(tmp_path):
@@ -105,4 +133,4 @@ def test_comparing_and_searching_mix_no_devices(llama, out):
     with pretend_gpu():
         rows = weightsmith.compare(recipe, ["fp8", "int8_wo"])
         report = weightsmith.convert(recipe.changed(format="auto", max_size="1.2MB"), out)
-    assert (0 < rows[1].quality.kl < rows[0].quality.kl, len(set(report.layer_formats.values()))) == (True, 2)
+    assert (0 < rows[1].quality.kl < rows[0].quality.kl, len(set(report.layer_formats.values())) > 1) == (True, True)

@@ -3,33 +3,44 @@
 from dataclasses import dataclass
 
 from ...architecture import Architecture, Layer
-from ...formats.catalogue import FORMATS
-from ...formats.methods import GPTQ_WEIGHTS_AT_ONCE, METHODS
+from ...formats.methods import GPTQ_WEIGHTS_AT_ONCE, GRAM_BLOCK, METHODS
 from ...recipe import Recipe
 from ...sources.model import Model
+from .duration import Duration, estimate_duration
 
 MIB = 2**20
 STATES_IN_MEMORY = {"cpu": 64 * MIB, "cuda": 8192 * MIB}  # of one layer's hidden states; more wait on disk
 SMALL_MODEL_BYTES = 320 * MIB  # a model no larger is held whole while it writes its sample
+SETS_OF_STATES = 8  # that can exist at a time: two streams, before and after a layer, being saved, and at the experts
+TOKENS_IN_A_SWEEP = 16384  # forward through the model and back, with every layer's input on disk
 SEARCHED_SAMPLES = 8  # by `auto`
-_TOKENS_PER_BATCH, _VERIFIED_TOKENS, _FLOAT32 = 2048, 4096, 4
+_TOKENS_PER_BATCH, _FLOAT32 = 2048, 4
 # The interpreter with torch, and with transformers too; on a GPU, CUDA's libraries in RAM and its context on the card.
 _TORCH, _TRANSFORMERS, _CUDA_IN_RAM, CUDA_CONTEXT = 290 * MIB, 480 * MIB, 1200 * MIB, 700 * MIB
-# Matmul operations, and weights quantized, per second. The CPU's figures are for one core; the GPU's are a guess.
-_PRODUCTS, _WEIGHTS = {"cpu": 8e10, "cuda": 5e13}, {"cpu": 1.2e8, "cuda": 5e8}
 
 
 @dataclass(frozen=True)
 class Workload:
     ram_bytes: int
     gpu_bytes: int  # 0 on the CPU
-    seconds: float  # without the download
+    duration: Duration
     least_bytes: int = 0  # on the device, however small the batch
     scratch_bytes: int = 0  # on the output's disk, while the job runs
+    expert_bytes: int = 0  # that it takes to keep one layer's experts on the GPU too
+
+    @property
+    def seconds(self) -> float:
+        """The time without the download."""
+        return self.duration.total
 
 
 def default_batch_size(length: int) -> int:
     return max(1, _TOKENS_PER_BATCH // length)
+
+
+def verified_tokens(recipe: Recipe | None) -> int:
+    """How many tokens verification scores. A recipe of version 1 keeps the number that its report has."""
+    return (recipe and recipe.verify_tokens) or (4096 if recipe and recipe.version == 1 else 2048)
 
 
 def estimate_workload(recipe: Recipe, model: Model, *, on_gpu: bool) -> Workload:
@@ -50,17 +61,22 @@ def estimate_workload(recipe: Recipe, model: Model, *, on_gpu: bool) -> Workload
     if recipe.format == "auto" and not recipe.layer_formats:
         phases += work.searching()
         scratch += _FLOAT32 * min(tokens, SEARCHED_SAMPLES * length) * architecture.hidden * (architecture.layers + 2)
+    if tokens and _uses_gradients(recipe):
+        swept = _FLOAT32 * min(tokens, TOKENS_IN_A_SWEEP) * architecture.hidden
+        phases += [phase for layer in set(architecture.stack) for phase in work.with_gradients(layer, swept, states)]
+        scratch += 4 * states + swept * (architecture.layers + 3) + sum(map(_gram_bytes, architecture.stack))
     libraries = _TRANSFORMERS if tokens or verifies else _TORCH
-    waiting = 3 * states * (states <= STATES_IN_MEMORY[kind])
+    waiting = (6 if _uses_gradients(recipe) else 3) * states * (states <= STATES_IN_MEMORY[kind])
     least = min(
         max(work.weights(layer)[0] for layer in set(model.architecture.stack)) * stored, max(d for d, _ in phases)
     )
-    seconds = _seconds(recipe, model, kind, tokens, verifies=verifies)
+    duration = estimate_duration(recipe, model, kind, verified_tokens(recipe) if verifies else 0)
     if not on_gpu:
-        return Workload(libraries + waiting + max(map(sum, phases)), 0, seconds, least, scratch)
+        return Workload(libraries + waiting + max(map(sum, phases)), 0, duration, least, scratch)
     ahead = 3 * stored * max(work.weights(layer)[0] for layer in set(model.architecture.stack))  # read, next, pinned
     ram = libraries + _CUDA_IN_RAM + waiting + ahead + max(host for _, host in phases)
-    return Workload(ram, CUDA_CONTEXT + max(device for device, _ in phases), seconds, least, scratch)
+    experts = (stored + _FLOAT32 + 3) * max(work.weights(layer)[1] for layer in set(model.architecture.stack))
+    return Workload(ram, CUDA_CONTEXT + max(device for device, _ in phases), duration, least, scratch, experts)
 
 
 Phase = tuple[int, int]  # bytes on the device, and in host memory
@@ -103,15 +119,41 @@ class _Work:
                 sum(_FLOAT32 * width * (width + 1024) for width, is_expert in widths if not is_expert) * has_hessians
             )
             device, host = self.passing(layer, self.stored)
+            if has_hessians and offloaded:  # the experts' input is kept, and a batch of them is solved at a time
+                host += _FLOAT32 * self.tokens * self.architecture.hidden
+                hessians += _FLOAT32 * 2 * min(4 * offloaded, GPTQ_WEIGHTS_AT_ONCE[self.kind])
             phases.append((device + hessians, host))
             if has_hessians:
                 largest = max(module.parameters for module in layer.modules)
                 solving = _FLOAT32 * (max(widths)[0] ** 2 + 3 * min(2 * largest, GPTQ_WEIGHTS_AT_ONCE[self.kind]))
-                phases.append((self.stored * own + 2 * min(own, largest) + hessians + solving, phases[0][1]))
+                phases.append((self.stored * own + 2 * min(own, largest) + hessians + solving, max(host, phases[0][1])))
         if verifies:
             device, host = self.passing(layer, _FLOAT32, _TOKENS_PER_BATCH)
-            phases.append((device, host + 3 * _FLOAT32 * _VERIFIED_TOKENS * self.architecture.hidden))
+            phases.append((device, host + 3 * _FLOAT32 * verified_tokens(recipe) * self.architecture.hidden))
         return phases
+
+    def with_gradients(self, layer: Layer, swept: int, states: int) -> list[Phase]:
+        """The peaks of the Fisher method: on the way back, and while a layer exists in floats and quantized.
+
+        `swept` and `states` are the bytes of the hidden states in one backward pass, and of all samples.
+        """
+        (own, offloaded), head = self.weights(layer), self.architecture.head_block.module("head")
+        dense = [module for module in layer.modules if module.kind == "linear" and not module.is_routed]
+        widest = max((module.shape[1] for module in dense), default=0)
+        largest = max((module.parameters for module in dense), default=0)
+        back = self.passing(layer, self.stored, 3 * min(self.batch, 1024))[0] + _gram_bytes(layer) + 2 * swept
+        solving = _FLOAT32 * (2 * widest**2 + 5 * largest) + (self.stored + 2 + _FLOAT32) * own + _gram_bytes(layer)
+        at_head = _FLOAT32 * (6 * 128 * head.shape[0] + min(2**24, head.parameters)) + 2 * swept
+        on_host = (self.stored + 2 + _FLOAT32) * offloaded + (2 * states if offloaded else 0)
+        return [
+            (back, self.stored * offloaded + 3 * swept),
+            (solving, on_host),
+            (at_head, self.stored * head.parameters + swept),
+        ]
+
+    @property
+    def tokens(self) -> int:
+        return (self.recipe.calibration.samples or 0) * (self.recipe.calibration.length or 0)
 
     def searching(self) -> list[Phase]:
         """The peak memory of the search of `auto`.
@@ -135,25 +177,13 @@ class _Work:
         return phases
 
 
-def _seconds(recipe: Recipe, model: Model, kind: str, tokens: int, *, verifies: bool) -> float:
-    products = rounded = 0.0
-    for owner in filter(None, (model, model.base)):
-        architecture = owner.architecture
-        for layer in set(architecture.stack):
-            count = architecture.stack.count(layer)
-            used = sum(m.parameters * (4 / architecture.experts if m.is_routed else 1) for m in layer.modules)
-            products += count * 2.2 * used * (tokens + 2 * _VERIFIED_TOKENS * verifies)
-            if owner is model and tokens and _uses_hessians(recipe):
-                widths = [layer.by_key[input_group.linears[0]].shape[1] for input_group in layer.input_groups]
-                products += count * sum(width**2 * (tokens + width / 3) for width in widths[:4])
-                products += count * sum(m.parameters * m.shape[-1] for m in layer.modules if m.kind == "linear")
-        rounded += architecture.parameters * (1 + 2 * verifies + 2 * _uses_hessians(recipe))
-    products += 4 * _VERIFIED_TOKENS * verifies * model.architecture.head_block.module("head").parameters
-    if recipe.format == "auto":
-        passes = 1 if recipe.layer_formats else 1.8
-    else:  # ModelOpt's AWQ runs each linear again for every exponent that it tries
-        passes = 10 if recipe.method == "modelopt" and "group_size" in FORMATS[recipe.format].options else 1
-    return (8 if tokens or verifies else 3) + passes * products / _PRODUCTS[kind] + rounded / _WEIGHTS[kind]
+def _gram_bytes(layer: Layer) -> int:
+    heights = (module.shape[0] for module in layer.modules if module.kind == "linear" and not module.is_routed)
+    return _FLOAT32 * sum(height * min(height, GRAM_BLOCK) for height in heights)
+
+
+def _uses_gradients(recipe: Recipe) -> bool:
+    return recipe.method is not None and METHODS[recipe.method].uses_gradients
 
 
 def _uses_hessians(recipe: Recipe) -> bool:
