@@ -2,10 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 PEER := .bench/llm-compressor
+AUTO_ROUND := .bench/auto-round
 LOADERS := .runtimes/vllm/.ready .runtimes/sglang/.ready
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: setup run test test-runtimes test-vllm-quick check-folder faults bench bench-quality bench-gpu screenshots docs
+.PHONY: setup run test test-runtimes test-vllm-quick check-folder faults test-gpu bench bench-ablation bench-quality bench-gpu screenshots docs
 
 setup: $(READY)
 
@@ -51,17 +52,27 @@ $(PEER)/.ready:
 	$(PEER)/bin/pip install 'llmcompressor==0.15.*' $$(grep ^torch== constraints.txt)
 	@touch $@
 
+$(AUTO_ROUND)/.ready:
+	$(PYTHON) -m venv $(AUTO_ROUND)
+	$(AUTO_ROUND)/bin/pip install 'auto-round==0.16.*' compressed-tensors $$(grep ^torch== constraints.txt)
+	@touch $@
+
 bench: setup $(PEER)/.ready
 	$(BIN)/python tests/benchmarks/speed.py --llm-compressor $(PEER)/bin/python $(BENCH)
 	$(BIN)/python tests/benchmarks/choosing.py
 	$(BIN)/python tests/benchmarks/startup.py
 
-bench-quality: setup
+bench-ablation: setup
+	OMP_NUM_THREADS=1 $(BIN)/python tests/benchmarks/ablation.py $(BENCH)
+
+bench-quality: setup $(PEER)/.ready $(AUTO_ROUND)/.ready
 	$(BIN)/python tests/benchmarks/quality.py $(BENCH)
 
-bench-gpu: setup
+test-gpu: setup
 	$(BIN)/pytest -m gpu
-	$(BIN)/python tests/benchmarks/speed.py --device cuda:0 --only 'int4|fp8|nvfp4|depth|samples' $(BENCH)
+
+bench-gpu: setup
+	$(BIN)/python tests/benchmarks/speed.py --device cuda:0 --only h100 $(BENCH)
 
 docs: setup
 	$(BIN)/python tests/doc_tables.py

@@ -247,7 +247,7 @@ def verify(
         report = Report.load(path).model_copy(update={"model": recipe.model, "output": str(path), "command": command})
         report, is_its_source = report.with_quality(verify_folder(planned, path, text_path, access, on_event)), True
     else:
-        report, is_its_source = verify_pair(found, text_path, device, access, on_event), is_recorded_source(found)
+        report, is_its_source = verify_pair(found, text_path, asked, access, on_event), is_recorded_source(found)
     assert report.quality
     if is_its_source:
         record_quality(absolute(folder), report.quality, on_event)

@@ -11,6 +11,7 @@ import re
 import shutil
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 from processes import measure
@@ -19,23 +20,30 @@ from synthetic import SHAPES
 import weightsmith
 from weightsmith import jobs
 from weightsmith.planning.estimates.workload import estimate_workload
-from weightsmith_app.tracker import Tracker
 
 HERE = Path(__file__).parent
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL = {"SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct", "Granite": "ibm-granite/granite-3.1-1b-a400m-instruct"}
 OURS, PEERS = "weightsmith", ("modelopt", "llm-compressor")
 WEIGHTSMITH = Path(sys.executable).with_name(OURS)
-HEADER = "Work | Tool | Seconds | CPU s | Peak MiB | GPU MiB | Time ratio | Estimated peak | Estimated time left"
+HEADER = (
+    "Work | Tool | Seconds | CPU s | Peak MiB | GPU MiB | Time ratio | Target | Estimated peak | Estimated time left"
+)
 
 
 def time_left(output):
-    """What the progress display said with a tenth of the layers done, over what it then took."""
-    job, tracker = next(job for job in reversed(jobs.list_jobs()) if job.facts["output"] == str(output)), Tracker()
-    said = None
-    for state in filter(None, map(tracker.add, job.follow())):
-        if state.last.detail.startswith("layer") and state.fraction >= 0.1 and state.seconds_left and not said:
-            said = state.seconds_left, state.last.at
-    return said and said[0] / (tracker.stages["convert"].last.at - said[1])
+    """The least and the most that the job said was left from a quarter of the way on, over what it then took."""
+    job = next(job for job in reversed(jobs.list_jobs()) if job.facts["output"] == str(output))
+    events = [event for event in job.follow() if isinstance(event, weightsmith.Progress)]
+    start, end = events[0].at, events[-1].at
+    # In the last tenth, a second or two would be a large ratio.
+    timed = (event for event in events if event.left and 0.25 <= (event.at - start) / (end - start) <= 0.9)
+    ratios = [event.left / (end - event.at) for event in timed]
+    return ratios and f"{min(ratios):.2f} to {max(ratios):.2f}"
+
+
+def aiming(row, *, least=None, most=None):
+    """The row, with the ratio that it should have to the first row of its group."""
+    return row and row | {"least": least, "most": most}
 
 
 class Bench:
@@ -47,15 +55,15 @@ class Bench:
 
     def model(self, name):
         if name not in SHAPES:
-            return SMOLLM2
+            return REAL[name]
         if not ((folder := self.folder("model", name)) / "config.json").exists():
             subprocess.run([sys.executable, HERE / "synthetic.py", name, folder], check=True)
         return folder
 
-    def tokens(self, count):
+    def tokens(self, count, length=512):
         """Random ones cost the same time as text."""
-        path, draw = self.folder(f"tokens-{count}.jsonl"), random.Random(0)
-        rows = ({"input_ids": draw.choices(range(32000), k=512)} for _ in range(count))
+        path, draw = self.folder(f"tokens-{count}-{length}.jsonl"), random.Random(0)
+        rows = ({"input_ids": draw.choices(range(32000), k=length)} for _ in range(count))
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
         return path
 
@@ -68,12 +76,13 @@ class Bench:
         shutil.rmtree(output, ignore_errors=True)
         return {"work": work, "tool": tool, **cost}
 
-    def ours(self, work, name, samples=None, memory_cap=0, **settings):
+    def ours(self, work, name, samples=None, memory_cap=0, length=512, **settings):
         if OURS not in self.options.tools:
             return None
-        settings |= {"model": str(self.model(name)), "device": self.options.device, "verify": False}
-        settings |= {"calibration": {"data": str(self.tokens(samples)), "samples": samples}} if samples else {}
-        plan = weightsmith.plan(weightsmith.Recipe.of({"target": "modelopt"} | settings))
+        settings = {"model": str(self.model(name)), "device": self.options.device, "verify": False} | settings
+        if samples:
+            settings["calibration"] = {"data": str(self.tokens(samples, length)), "samples": samples, "length": length}
+        plan = weightsmith.plan(weightsmith.Recipe.of(settings))
         recipe = weightsmith.save_recipe(plan.recipe, self.folder("recipe.yaml"))
         row = self.run(OURS, work, lambda output: [WEIGHTSMITH, "run", recipe, "-o", output], memory_cap=memory_cap)
         estimate = estimate_workload(plan.recipe, plan.model, on_gpu=self.on_gpu)
@@ -88,24 +97,37 @@ class Bench:
         device = [self.options.device] * (tool in PEERS)
         return python and self.run(tool, work, lambda out: [python, HERE / "peers.py", tool, *arguments, out, *device])
 
-    def quantizing(self, name, format_name):
-        work, group = f"`{format_name}`, {name}", 128 if name in SHAPES else 64
-        settings = {"group_size": group} if format_name == "int4_awq" else {"method": "modelopt"}
-        yield self.ours(work, name, 32, format=format_name, **settings)
-        for tool in PEERS:
-            yield self.peer(tool, work, self.model(name), format_name, group, self.tokens(32))
+    def quantizing(self, name, format_name, targets, samples=32):
+        """`targets` has, for each peer, how many times as long as ours its run should take."""
+        work, group = f"`{format_name}`, {name}", 64 if name == "SmolLM2" else 128
+        settings = {"group_size": group, "method": "gptq"} if format_name == "int4_awq" else {"method": "modelopt"}
+        yield self.ours(work, name, samples, format=format_name, **settings)
+        for tool, target in targets.items():
+            yield aiming(
+                self.peer(tool, work, self.model(name), format_name, group, self.tokens(samples)), least=target
+            )
 
-    def splitting(self):
-        work, model = "2.2 GB to float16, TP 2", self.model("2.2 GB")
-        yield self.ours(work, "2.2 GB", format="full_prec", dtype="float16", target="trtllm-ranks", tp=2)
+    def copying(self):
+        model, synced = self.model("2.2 GB"), 'cp -r --reflink=never "$0" "$1" && sync "$1"/*'
+        yield self.run("copy", "2.2 GB, copied and synced", lambda out: ["sh", "-c", synced, model, out])
+        yield aiming(self.ours("2.2 GB to `fp8_dynamic`", "2.2 GB", format="fp8_dynamic"), most=1.3)
+        work, ranks = "2.2 GB to float16, TP 2", {"dtype": "float16", "target": "trtllm-ranks", "tp": 2}
+        yield aiming(self.ours(work, "2.2 GB", format="full_prec", **ranks), most=1.3)
         yield self.peer("load-split-save", work, model)
-        yield self.run("copy", work, lambda out: ["cp", "-r", "--reflink=never", model, out])
-        synced = 'cp -r --reflink=never "$0" "$1" && sync "$1"/*'
-        yield self.run("copy", f"{work}, synced", lambda out: ["sh", "-c", synced, model, out])
+
+    def verifying(self, name):
+        yield self.ours(f"The defaults with `--no-verify`, {name}", name)
+        yield aiming(self.ours(f"The defaults, {name}", name, verify=True), most=1.5)
+
+    def h100(self):
+        """The targets are 3 minutes and 8 GiB for `gptq`, and 10 minutes for `fisher`."""
+        for method, more in (("gptq", {"max_memory": "8GiB"}), ("fisher", {})):
+            work = f"`int4_awq` by {method}, 8B, 128 x 2,048 tokens"
+            yield self.ours(work, "8B", 128, length=2048, format="int4_awq", method=method, **more)
 
     def depth(self):
         for name in ("4 layers", "40 layers"):
-            yield self.ours(f"`int4_awq`, {name}, 8 samples", name, 8, format="int4_awq")
+            yield self.ours(f"`int4_awq`, {name}, 8 samples", name, 8, format="int4_awq", method="gptq")
 
     def samples(self):
         for count in (32, 320):
@@ -115,25 +137,33 @@ class Bench:
         yield self.ours("`fp8`, 8 GB under a cap of 3 GiB, 2 samples", "8 GB", 2, memory_cap=3 * 2**30, format="fp8")
 
     def groups(self):
-        models = ("8B", "70B, 4 layers", "405B, 2 layers") if self.on_gpu else ("SmolLM2", "8B, 2 layers")
-        formats = ("int4_awq", "fp8", "nvfp4")
-        quantizing = {f"{form} {name}": self.quantizing(name, form) for form in formats for name in models}
-        return quantizing | {name: getattr(self, name)() for name in ("splitting", "depth", "samples", "capped")}
+        large = "8B" if self.on_gpu else "8B, 2 layers"
+        groups = {f"int4_awq {large}": self.quantizing(large, "int4_awq", {"modelopt": 10, "llm-compressor": 8})}
+        for name in ("Granite", "30B-A3B, 2 layers"):
+            groups[f"experts {name}"] = self.quantizing(name, "int4_awq", {"llm-compressor": 5}, samples=8)
+        for form, name in product(("fp8", "nvfp4"), ("SmolLM2", large)):
+            groups[f"{form} {name}"] = self.quantizing(name, form, {"modelopt": 2})
+        groups |= {f"verifying {name}": self.verifying(name) for name in REAL}
+        groups |= {name: getattr(self, name)() for name in ("copying", "depth", "samples", "capped")}
+        return groups | ({"h100": self.h100()} if self.on_gpu else {})
 
 
 def table_row(row, first, clock):
+    ratio, least, most = row[clock] / first[clock], row.get("least"), row.get("most")
+    verdict = "met" if (least or 0) <= ratio <= (most or ratio) else "missed"
     cells = (
         *(row["work"], row["tool"], f"{row['seconds']:.1f}", f"{row['cpu_seconds']:.1f}", f"{row['peak_mib']:.0f}"),
-        *(f"{row['gpu_mib']:.0f}" if row["gpu_mib"] else "", f"{row[clock] / first[clock]:.2f}"),
+        *(f"{row['gpu_mib']:.0f}" if row["gpu_mib"] else "", f"{ratio:.2f}"),
+        f"at least {least}: {verdict}" if least else f"at most {most}: {verdict}" if most else "",
         f"{row['estimate']:.2f}" if "estimate" in row else "",
-        f"{row['time_left']:.2f}" if row.get("time_left") else "",
+        row.get("time_left") or "",
     )
     return f"| {' | '.join(cells)} |"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="a pattern for the groups to run, such as 'fp8|splitting'")
+    parser.add_argument("--only", default="", help="a pattern for the groups to run, such as 'fp8|copying'")
     parser.add_argument("--tools", nargs="+", default=[OURS, *PEERS, "load-split-save", "copy"])
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--llm-compressor", metavar="PYTHON", help="a Python that has it; without one, no such rows")

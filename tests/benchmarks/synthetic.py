@@ -1,4 +1,4 @@
-"""Llama models of real shapes with random weights, written a tensor at a time. Run as: synthetic.py NAME FOLDER"""
+"""Models of real shapes with random weights, written a tensor at a time. Run as: synthetic.py NAME FOLDER"""
 
 import json
 import sys
@@ -12,21 +12,29 @@ SHAPES = {
     "405B, 2 layers": (16384, 53248, 128, 8, 2, 128256),
     "2.2 GB": (2048, 5632, 32, 4, 22, 32000),  # TinyLlama's
     "8 GB": (3072, 8192, 24, 8, 38, 32000),
+    "30B-A3B, 2 layers": (2048, 768, 32, 4, 2, 151936),
     "4 layers": (768, 2048, 12, 4, 4, 32000),
     "40 layers": (768, 2048, 12, 4, 40, 32000),
 }
+EXPERTS = {"30B-A3B, 2 layers": 128}  # these are Qwen3-MoE models, and the others Llamas
 
 
-def tensor_shapes(hidden, inner, heads, kv_heads, layers, vocabulary):
+def tensor_shapes(hidden, inner, heads, kv_heads, layers, vocabulary, experts):
     """A dictionary for each shard."""
-    keys = hidden // heads * kv_heads
+    size = 128 if experts else hidden // heads
     layer = {
         **dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (hidden,)),
-        **dict.fromkeys(("self_attn.q_proj", "self_attn.o_proj"), (hidden, hidden)),
-        **dict.fromkeys(("self_attn.k_proj", "self_attn.v_proj"), (keys, hidden)),
-        **dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), (inner, hidden)),
-        "mlp.down_proj": (hidden, inner),
+        "self_attn.q_proj": (heads * size, hidden), "self_attn.o_proj": (hidden, heads * size),
+        **dict.fromkeys(("self_attn.k_proj", "self_attn.v_proj"), (kv_heads * size, hidden)),
     }
+    for mlp in [f"mlp.experts.{expert}" for expert in range(experts)] or ["mlp"]:
+        layer |= {
+            f"{mlp}.gate_proj": (inner, hidden),
+            f"{mlp}.up_proj": (inner, hidden),
+            f"{mlp}.down_proj": (hidden, inner),
+        }
+    if experts:
+        layer |= {"mlp.gate": (experts, hidden), "self_attn.q_norm": (size,), "self_attn.k_norm": (size,)}
     yield {"model.embed_tokens": (vocabulary, hidden)}
     for index in range(layers):
         yield {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
@@ -48,7 +56,7 @@ def save(name, folder):
 
     folder.mkdir(parents=True, exist_ok=True)
     files = {}
-    for number, shard in enumerate(tensor_shapes(*SHAPES[name])):
+    for number, shard in enumerate(tensor_shapes(*SHAPES[name], EXPERTS.get(name, 0))):
         tensors = {f"{module}.weight": random(shape) for module, shape in shard.items()}
         save_file(tensors, folder / f"model-{number:05}.safetensors", {"format": "pt"})
         files |= dict.fromkeys(tensors, f"model-{number:05}.safetensors")
@@ -56,6 +64,9 @@ def save(name, folder):
     keys = "hidden_size intermediate_size num_attention_heads num_key_value_heads num_hidden_layers vocab_size"
     config = dict(zip(keys.split(), SHAPES[name], strict=True))
     config |= {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16"}
+    if name in EXPERTS:
+        config |= {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "head_dim": 128}
+        config |= {"num_experts": EXPERTS[name], "num_experts_per_tok": 8, "moe_intermediate_size": SHAPES[name][1]}
     (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 4096}))
 
 

@@ -29,6 +29,7 @@ _SCALE_FACTORS: dict[Element, tuple[float, ...]] = {
     "fp4": (0.8, 0.9, 1.1, 1.2, 1.35, 1.5, 1.65),
 }
 _POWER_OF_TWO_FACTORS = (0.5,)
+_FINE_FACTORS = tuple(0.74 + 0.02 * step for step in range(17))  # of the INT4 scale that also uses the code -8
 # With zero points, these multiply the lowest and the highest weight of a group.
 _END_FACTORS = (
     (0.95, 0.95),
@@ -45,19 +46,21 @@ _END_FACTORS = (
 _FP4_GLOBAL_HEADROOM = 1.5  # so that those larger scales still fit into FP8
 
 
-def search_scales(scheme: QuantScheme, weight: Tensor, hessian_diag: Tensor, amax: Tensor) -> ModuleTensors:
+def search_scales(
+    scheme: QuantScheme, weight: Tensor, hessian_diag: Tensor, amax: Tensor, *, is_fine: bool
+) -> ModuleTensors:
     """The best scales [out, groups] for a weight [out, in]. `amax` sets a scale that covers the whole tensor.
 
     A batch of experts has one more axis in front of all three, and its `amax` is [experts, 1, 1].
     """
     rows = rows_at_a_time(weight)
     if weight.ndim == 2:
-        return joined_rows([_searched(scheme, piece, hessian_diag, amax) for piece in weight.split(rows)])
+        return joined_rows([_searched(scheme, piece, hessian_diag, amax, is_fine) for piece in weight.split(rows)])
     experts, parts = max(1, rows // weight.shape[1]), []
     for some, diagonals, amaxes in zip(
         *(tensor.split(experts) for tensor in (weight, hessian_diag, amax)), strict=True
     ):
-        found = [_searched(scheme, piece, diagonals[:, None], amaxes) for piece in some.split(rows, 1)]
+        found = [_searched(scheme, piece, diagonals[:, None], amaxes, is_fine) for piece in some.split(rows, 1)]
         parts.append(
             {
                 name: value if name == "global_scale" else torch.cat([one[name] for one in found], 1)
@@ -67,7 +70,7 @@ def search_scales(scheme: QuantScheme, weight: Tensor, hessian_diag: Tensor, ama
     return joined_rows(parts)
 
 
-def _searched(scheme: QuantScheme, weight: Tensor, hessian_diag: Tensor, amax: Tensor) -> ModuleTensors:
+def _searched(scheme: QuantScheme, weight: Tensor, hessian_diag: Tensor, amax: Tensor, is_fine: bool) -> ModuleTensors:
     spec = scheme.weights
     unclipped = weight_scales(scheme, weight, amax * (_FP4_GLOBAL_HEADROOM if spec.element == "fp4" else 1))
     if spec.element not in _SCALE_FACTORS:
@@ -89,14 +92,18 @@ def _searched(scheme: QuantScheme, weight: Tensor, hessian_diag: Tensor, amax: T
         return rounded.sub_(groups).square_().mul_(importance).sum(-1)
 
     best, least = unclipped, error(unclipped)
-    for candidate in _candidates(spec, groups, unclipped["scale"]):
+    for candidate in _candidates(spec, groups, unclipped["scale"], is_fine):
         found = error(candidate)
         best = best | {name: torch.where(found < least, value, best[name]) for name, value in candidate.items()}
         least = torch.minimum(found, least)
     return best
 
 
-def _candidates(spec: QuantSpec, groups: Tensor, unclipped: Tensor) -> Iterator[ModuleTensors]:
+def _candidates(spec: QuantSpec, groups: Tensor, unclipped: Tensor, is_fine: bool) -> Iterator[ModuleTensors]:
+    if is_fine and spec.symmetric and spec.element == "int4":
+        low, high = groups.aminmax(dim=-1)
+        widest = torch.maximum(-low / 8, high / 7)
+        return ({"scale": storable(spec, widest * factor)} for factor in _FINE_FACTORS)
     if spec.symmetric:
         factors = _POWER_OF_TWO_FACTORS if spec.scale_type == "e8m0" else _SCALE_FACTORS[spec.element]
         return ({"scale": storable(spec, unclipped * factor)} for factor in factors)

@@ -114,11 +114,12 @@ class ExpertSolver:
         del hessians
         amaxes = zip(*(self._algorithm.weight_amax(job, job.fused[0]) for job in jobs), strict=True)
         stacked_amaxes = [torch.stack(own_amaxes)[:, None, None] for own_amaxes in amaxes]
-        if exact is not None and inputs.correction:
-            missing = (exact - served).mul_(roots)
-            for weight in floats:
-                self._processes.all_reduce(cross := (weight @ missing.mT) @ weighted)
-                weight.add_(hessian.solve(cross), alpha=inputs.correction)
+        if exact is None:
+            return hessian.quantize(floats, stacked_amaxes)
+        missing = (exact - served).mul_(roots)
+        for weight in floats:
+            self._processes.all_reduce(cross := (weight @ missing.mT) @ weighted)
+            weight.add_(hessian.solve(cross), alpha=inputs.correction)
         return quantize_in_chunks(
             hessian, floats, stacked_amaxes, [inputs.output_blocks if is_down else ()] * len(floats)
         )

@@ -74,13 +74,19 @@ class DampedHessian:
         )
         return pick_rows(found.contiguous(), self._perm.argsort()).mT
 
-    def quantize(self, weights: list[Tensor], amaxes: list[Tensor]) -> list[ModuleTensors]:
-        """The codes and scales of each weight [out, in]. Rows are independent, so the processes divide them."""
+    def quantize(self, weights: list[Tensor], amaxes: list[Tensor], *, is_fine: bool = False) -> list[ModuleTensors]:
+        """The codes and scales of each weight [out, in]. Rows are independent, so the processes divide them.
+
+        `is_fine` tries about twice as many scales for each group.
+        """
         scheme, processes = self.scheme, self._processes
         if min(weight.shape[-2] for weight in weights) < processes.size:
             processes = ProcessGroup()
         own = [weight[..., processes.share(weight.shape[-2]), :] for weight in weights]
-        scales = [search_scales(scheme, weight, self._diagonal, amax) for weight, amax in zip(own, amaxes, strict=True)]
+        scales = [
+            search_scales(scheme, weight, self._diagonal, amax, is_fine=is_fine)
+            for weight, amax in zip(own, amaxes, strict=True)
+        ]
         all_steps = torch.cat(
             [steps(scheme.weights, found["scale"], found.get("global_scale")) for found in scales], -2
         )

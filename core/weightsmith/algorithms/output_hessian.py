@@ -26,10 +26,10 @@ def quantize_in_chunks(
 ) -> list[ModuleTensors]:
     """The codes and scales of weights [..., out, in], each with the blocks of its G. The weights are overwritten."""
     if not all(blocks) or min(len(block) for own in blocks for block in own) < ROW_CHUNKS:
-        return hessian.quantize(weights, amaxes)
+        return hessian.quantize(weights, amaxes, is_fine=True)
     matrices = [_Rows(weight, own) for weight, own in zip(weights, blocks, strict=True)]
     for chunk in range(ROW_CHUNKS):
-        results = hessian.quantize([matrix.targets(chunk) for matrix in matrices], amaxes)
+        results = hessian.quantize([matrix.targets(chunk) for matrix in matrices], amaxes, is_fine=True)
         for matrix, result in zip(matrices, results, strict=True):
             matrix.record(chunk, result, dequantize(hessian.scheme, result))
     return [matrix.result() for matrix in matrices]

@@ -48,10 +48,11 @@ def is_recorded_source(pair: Pair) -> bool:
     return (first.model, first.revision) == (repository.name, repository.commit)
 
 
-def verify_pair(pair: Pair, text: Path | None, device_name: str | None, access: HubAccess, listen: Listener) -> Report:
+def verify_pair(pair: Pair, text: Path | None, asked: Recipe, access: HubAccess, listen: Listener) -> Report:
+    """Measures a checkpoint against a source that the user names. `asked` has the device and the number of tokens."""
     started, source = time.monotonic(), pair.source
-    with computing_on(device_name, None, listen) as device:
-        samples = verification_samples(Packer(source, access), source, text, access)
+    with computing_on(asked.device, None, listen) as device:
+        samples = verification_samples(Packer(source, access), source, text, access, asked, listen)
         listen(Progress("prepare", 1, 1))
         with Downloads({0: [*pair.written.stored_files, *source.stored_files]}, listen) as downloads:
             for file in pair.written.stored_files:

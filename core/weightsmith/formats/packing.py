@@ -43,11 +43,12 @@ def unpack_row_pairs(packed: Tensor) -> Tensor:
 def pack_words(codes: Tensor, bits: int) -> Tensor:
     """compressed-tensors: codes made unsigned, then packed along the input into 32-bit words, lowest first."""
     unsigned = torch.nn.functional.pad(codes + 2 ** (bits - 1), (0, -codes.shape[1] % (32 // bits))).to(torch.uint8)
-    return (_join_nibbles(unsigned) if bits == 4 else unsigned).contiguous().view(torch.int32)
+    packed = _join_nibbles(unsigned) if bits == 4 else unsigned
+    return packed.flatten().view(torch.int32).view(len(codes), -1)
 
 
 def unpack_words(packed: Tensor, bits: int, width: int) -> Tensor:
-    unsigned = packed.contiguous().view(torch.uint8)
+    unsigned = packed.flatten().contiguous().view(torch.uint8).view(len(packed), -1)
     values: Tensor = (_split_nibbles(unsigned) if bits == 4 else unsigned)[:, :width].float() - 2 ** (bits - 1)
     return values
 

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
 import weightsmith
-from support.checkpoints import QUICK, convert, plan, recipe_for, transformers_logits, weight_bytes
+from support.checkpoints import QUICK, convert, plan, recipe_for, weight_bytes
 from support.families import VOCABULARY, build_case
 from support.models import random_tokens, save_tokens
 from weightsmith import Progress

@@ -13,10 +13,14 @@ from weightsmith.formats.catalogue import FORMATS
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("target", ["modelopt", "compressed-tensors", "trtllm-ranks"])
-@pytest.mark.parametrize("format", [name for name in FORMATS if name != "mxfp8"])
+TARGETS = {name: ["modelopt", "compressed-tensors", "trtllm-ranks"] for name in FORMATS}
+TARGETS |= {name: ["compressed-tensors"] for name in ("mxfp8", "mxfp4", "nvfp4_wo", "fp8_block")}
+
+
+@pytest.mark.parametrize(("format", "target"), [(name, target) for name in TARGETS for target in TARGETS[name]])
 def test_the_gpu_gives_the_quality_of_the_cpu_and_the_same_bytes_twice(format, target, model, tmp_path):
-    settings = {"format": format, "target": target, "tp": 2, "kv_cache": "fp8", "calibration": QUICK, "verify": True}
+    settings = {"format": format, "target": target, "kv_cache": "fp8", "calibration": QUICK, "verify": True}
+    settings["tp"] = 1 if format == "fp8_block" else 2
     on_cpu = convert(model, "cpu", **settings)
     on_gpu, _ = (convert(model, name, device=None, **settings) for name in ("first", "second"))
     assert on_gpu.device.startswith("cuda")
