@@ -24,7 +24,8 @@ def tensor_shapes(hidden, inner, heads, kv_heads, layers, vocabulary, experts):
     size = 128 if experts else hidden // heads
     layer = {
         **dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (hidden,)),
-        "self_attn.q_proj": (heads * size, hidden), "self_attn.o_proj": (hidden, heads * size),
+        "self_attn.q_proj": (heads * size, hidden),
+        "self_attn.o_proj": (hidden, heads * size),
         **dict.fromkeys(("self_attn.k_proj", "self_attn.v_proj"), (kv_heads * size, hidden)),
     }
     for mlp in [f"mlp.experts.{expert}" for expert in range(experts)] or ["mlp"]:

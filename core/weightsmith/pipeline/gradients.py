@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from ..algorithms.sensitivity import Sensitivity, SensitivityPass, fisher_probe, joined_findings
@@ -10,12 +11,14 @@ from ..compute.placement import Placement
 from ..compute.process_group import SINGLE_PROCESS, ProcessGroup
 from ..compute.snapshots import Snapshots
 from ..compute.transfer import upload
-from ..events import Listener, Progress
+from ..errors import first_line
+from ..events import Listener, Notice, Progress
 from ..planning.estimates.workload import TOKENS_IN_A_SWEEP
 from ..recipe import Recipe
 from ..sources.tensors import SourceWeights
 from .backward import BackwardSweep
 from .calibrator import Calibrator
+from .failures import is_out_of_memory
 from .stream import Layer, Step
 
 _TOKENS_IN_A_BATCH = 1024  # fewer than on the way forward, since autograd keeps a layer's activations
@@ -49,7 +52,7 @@ class Gradients:
             sweep = BackwardSweep(
                 self._recipe, steps, source, self._placement, self._snapshots, partial(announce, part)
             )
-            sweep.run(f"fisher-{part}", tokens, partial(self._start_back, part), partial(self._step_back, part))
+            sweep.run(f"fisher-{part}", tokens, partial(self._start_back, part), partial(self._step_back, part, listen))
         listen(Progress("gradients", len(self._parts) * each, len(self._parts) * each))
 
     def sensitivity(self, step: int) -> Sensitivity:
@@ -68,9 +71,18 @@ class Gradients:
         return fisher_probe(loaded, calibrator.states.whole(), seed, gives_logits=gives_logits)
 
     def _step_back(
-        self, part: int, layer: Layer, calibrator: Calibrator, gradient: Tensor
+        self, part: int, listen: Listener, layer: Layer, calibrator: Calibrator, gradient: Tensor
     ) -> tuple[Tensor, dict[str, Tensor]]:
         block = layer.step.block
         passing = SensitivityPass(calibrator.runner.load(block, layer.tensors), block, with_gram=part == 0)
         assert calibrator.states
-        return passing.run(calibrator.states.whole(), gradient, max(1, _TOKENS_IN_A_BATCH // gradient.shape[1]))
+        inputs = calibrator.states.whole()
+        try:
+            return passing.run(inputs, gradient, max(1, _TOKENS_IN_A_BATCH // gradient.shape[1]))
+        except RuntimeError as error:  # a class that was never meant for training may overwrite what autograd needs
+            if is_out_of_memory(error):
+                raise
+            why = f"torch cannot differentiate some of this model's layers ({first_line(error)[:100]})"
+            listen(Notice(f"{why}, so there all tokens and outputs count alike.", warning=True))
+        # Most of a gradient reaches a layer's input by the residual stream.
+        return gradient if gradient.shape == inputs.shape else torch.ones_like(inputs), {}

@@ -41,7 +41,7 @@ def fitted_to_machine(recipe: Recipe, model: Model) -> tuple[Recipe, Messages]:
     if recipe.discard_shards and (not model.download_size or any(source.open for source in model.sources)):
         warnings.append("--discard-shards has no effect: it is for safetensors or pickles that are still on the Hub.")
         recipe = recipe.changed(discard_shards=False)
-    elif recipe.discard_shards and recipe.verify:
+    elif recipe.discard_shards and recipe.verify and not needs_calibration(recipe):
         warnings.append("With --discard-shards, verifying downloads the model again; --no-verify avoids that.")
     said = Messages.of(problems, warnings) + method_messages(recipe, model.architecture)
     if not recipe.max_memory:

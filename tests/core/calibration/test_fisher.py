@@ -178,3 +178,16 @@ def test_it_is_refused_for_a_head_alone(llama):
 
 def test_round_to_nearest_needs_no_text_for_weights_alone(llama):
     assert convert(llama, "out", format="nvfp4_wo", method="rtn").calibration_tokens == 0
+
+
+def test_a_layer_that_torch_cannot_differentiate_gets_a_warning_and_a_sound_result(llama, monkeypatch):
+    sound = convert(llama, "gptq", format="int4_awq", method="gptq", calibration=QUICK, verify=True).quality.kl
+
+    def forward(self, inputs):
+        gate = self.gate_proj(inputs)
+        return self.down_proj(torch.sigmoid(gate).mul_(gate) * self.up_proj(inputs))
+
+    monkeypatch.setattr("transformers.models.llama.modeling_llama.LlamaMLP.forward", forward)
+    report = convert(llama, "out", format="int4_awq", calibration=QUICK, verify=True)
+    assert sum("cannot differentiate" in warning for warning in report.warnings) == 1
+    assert report.quality.kl < 1.2 * sound
