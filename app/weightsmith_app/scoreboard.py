@@ -1,21 +1,30 @@
-"""Draws the results of a comparison of formats, as a table and as a plot of KL divergence against size."""
+"""Draws measured formats as a table, and plots the loss of formats against their size."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from math import log10
 from string import ascii_uppercase
+from typing import NamedTuple
 
 from rich.text import Text
 
-from weightsmith import frontend
+from weightsmith import Quality, frontend
 from weightsmith.wording import size
 
 from .drawing import ACCENT, BAD, FAINT, Words, joined, lines, plain, verdict
 
 HEADING = ("", "Format", "Weights", "Per GPU", "", "KL", "Perplexity", "Top-1")
 RIGHT = (2, 3, 5, 6, 7)
-_LEAST_KL = 1e-4  # an unquantized format has a KL of 0, which a log scale cannot show
+_LEAST_KL = 1e-4
+
+
+class Point(NamedTuple):
+    """One format in a plot."""
+
+    size: int
+    kl: float
+    label: str  # for the axis of loss
 
 
 def cells_of(rows: Sequence[frontend.Measured]) -> list[list[Words]]:
@@ -31,33 +40,47 @@ def cells_of(rows: Sequence[frontend.Measured]) -> list[list[Words]]:
     ]
 
 
+def scored_text(quality: Quality) -> str:
+    return f"{quality.tokens:,} tokens of {'the built-in test text' if quality.text == 'builtin' else quality.text}"
+
+
 def scored_on(rows: Sequence[frontend.Measured]) -> str:
     quality = rows[0].quality
-    text = f"{quality.tokens:,} tokens of {quality.text}"
+    text = scored_text(quality)
     if quality.source_perplexity is None:
         return f"This model predicts no tokens, so on {text} KL and top-1 compare what it would rank first."
     return f"On {text}, the source's perplexity is {quality.source_perplexity:.2f}."
 
 
 def plot(rows: Sequence[frontend.Measured], width: int, height: int, marked: int | None = None) -> Text:
-    """Plot KL divergence (on a log scale) against size. Letters that fall on one spot are drawn side by side."""
-    sizes, losses = [row.weight_bytes for row in rows], [log10(max(row.quality.kl, _LEAST_KL)) for row in rows]
-    grid = [[Text(" ") for _ in range(width + len(rows))] for _ in range(height)]
-    for index, (amount, loss) in enumerate(zip(sizes, losses, strict=True)):
-        line, column = grid[height - 1 - _place(loss, losses, height)], _place(amount, sizes, width)
-        while line[column].plain != " ":
-            column += 1
+    points = [Point(row.weight_bytes, row.quality.kl, f"KL {row.quality.kl:.4f}") for row in rows]
+    return loss_plot(points, width + 12, height, marked)
+
+
+def loss_plot(points: Sequence[Point], width: int, height: int, marked: int | None = None) -> Text:
+    """Plot KL divergence (on a log scale) against size, in `width` columns and `height` + 2 lines.
+
+    The points are lettered in their order. Letters that fall on one spot are drawn side by side.
+    """
+    # An unquantized format has a KL of 0, which a log scale cannot show.
+    floor = max(min((point.kl for point in points if point.kl > 0), default=0) / 2, _LEAST_KL)
+    sizes, losses = [point.size for point in points], [log10(max(point.kl, floor)) for point in points]
+    margin = max(len(point.label) for point in points)
+    room, labels = width - margin - 1, dict[int, str]()
+    grid: list[dict[int, Text]] = [{} for _ in range(height)]
+    for index, point in enumerate(points):
+        line, wanted = height - 1 - _place(losses[index], losses, height), _place(point.size, sizes, room)
+        column = min((n for n in range(room) if n not in grid[line]), key=lambda n: abs(n - wanted - 0.1))
         style = f"bold {ACCENT} reverse" if index == marked else f"bold {ACCENT}"
-        line[column] = plain(ascii_uppercase[index], style)
-    labels = {height - 1: f"{10 ** min(losses):.4f}"}
-    if len(set(losses)) > 1:
-        labels[0] = f"{10 ** max(losses):.4f}"
-    body = [joined((f"{labels.get(n, ''):>7} │", FAINT), " ", *line) for n, line in enumerate(grid)]
-    for line_of_text in body:
-        line_of_text.rstrip()
-    ends = size(min(sizes)), size(max(sizes)) if len(set(sizes)) > 1 else ""
-    axis = f"{'KL':>7} └ {ends[0]} {'─' * (width - len(''.join(ends)) - 2)} {ends[1]}"
-    return lines([*body, plain(axis, FAINT)])
+        grid[line][column] = plain(ascii_uppercase[index], style)
+        labels.setdefault(line, point.label)
+    body = [
+        joined((f"{labels.get(n, ''):>{margin}}│", FAINT), *(row.get(x, " ") for x in range(max(row, default=-1) + 1)))
+        for n, row in enumerate(grid)
+    ]
+    least, most = size(min(sizes)), size(max(sizes)) if len(set(sizes)) > 1 else ""
+    ends = f"{least} {most:>{room - len(least) - 1}}".rjust(width).rstrip()
+    return lines([*body, plain(f"{'':{margin}}└{'─' * room}", FAINT), plain(ends, FAINT)])
 
 
 def _place(value: float, values: Sequence[float], cells: int) -> int:

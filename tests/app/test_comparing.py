@@ -27,7 +27,7 @@ def test_compare_prints_a_row_and_saves_a_recipe_for_each_format(llama, capsys):
     cli.main(words, standalone_mode=False)
     table, drawn, *_, command = capsys.readouterr().out.split("\n\n")
     assert f"{coarser['kl']:.4f}" in table.splitlines()[2]
-    top, *_, bottom, _ = drawn.splitlines()
+    top, *_, bottom, _, _ = drawn.splitlines()
     assert top.index("B") < bottom.index("A")  # smaller, and with more loss
     assert "--runtime vllm --format NAME" in command
 

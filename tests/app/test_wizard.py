@@ -1,6 +1,7 @@
 """The steps, with keys alone."""
 
 import json
+import re
 import shlex
 
 import pytest
@@ -21,14 +22,14 @@ pytestmark = pytest.mark.usefixtures("bare_machine")
 
 def test_enter_alone_leads_to_a_verified_fp8_checkpoint(llama, tmp_path):
     async def script(user):
-        await user.sees("2 layers, 4 heads")
+        await user.sees("2 layers, 4 attention heads")
         await user.enters_until("Ready to convert")
         await user.pilot.press("enter")
         await user.sees("Safe to close")
-        await user.sees("The checkpoint is ready", seconds=600)
+        await user.sees("The converted model is ready", seconds=600)
         report = read_json(tmp_path / f"{llama.name}-fp8" / "weightsmith-report.json")
         assert (report["format"], report["runtime"]) == ("fp8", "vllm")
-        await user.sees(f"KL {report['quality']['kl']:.4f}", "vllm serve")
+        await user.sees(f"KL {report['quality']['kl']:.4f}")
 
     assert drive(str(llama), script).job.state == "done"
 
@@ -38,14 +39,14 @@ def test_eight_gpus_get_a_layout_and_a_format_that_fit_and_the_recipe_is_saved(t
 
     async def script(user):
         await user.enters_until("Which kind of GPU")
-        assert "> H100 79.6 GiB Hopper, sm90 8 in this machine" in user.text
+        assert "> H100 79.6 GiB Hopper (sm90) 8 in this machine" in user.text
         await user.enters_until("Over how many GPUs")
-        assert ">* 8 TP 8 x PP 1 FP8" in user.text
+        assert re.search(r">\* 8 TP 8 x PP 1 ■+·* [\d.]+ GiB fits with 8-bit weights", user.text)
         assert "x 3 TP 3 x PP 1 128 attention heads do not divide among 3 GPUs" in user.text
         await user.points_at("TP 4 x PP 2")
         await user.sees("GPU 0-3", "layers 1-63", "GPU 4-7", "layers 64-126")
         await user.presses("enter")
-        await user.sees("too big none same", ">* FP8", seconds=1)
+        await user.sees("none too big", "Recommended: FP8", seconds=1)
         await user.enters_until("Ready to convert")
         assert "Convert on GPU 1 H100" in user.text
         assert "> Save the recipe only" in user.text  # since a config alone cannot be converted
@@ -61,19 +62,20 @@ def test_the_recommendation_follows_the_gpu_and_the_load_but_never_replaces_an_a
 
     async def script(user):
         await user.enters_until("Which program")
-        assert "> vLLM installed here" in user.text
+        assert ">* vLLM most servers installed here" in user.text
         await user.presses("enter")
         await user.chooses("A100 80GB")
         await user.chooses("A busy service")
-        assert ">* 4 TP 4 x PP 1 INT8 SmoothQuant" in user.text
+        await user.presses("enter")
+        await user.sees(">* 4 TP 4 x PP 1", "With the weights in INT8 SmoothQuant")
         await user.presses("enter")
         await user.sees("vLLM has no fast FP8 on A100 80GB")
-        await user.presses("enter", "escape", "escape", "escape")
+        await user.presses("enter", "escape", "escape", "escape", "escape")
         assert "> A busy service" in user.text
         await user.presses("escape")
         await user.chooses("B200")
         await user.enters_until("How should the weights")
-        assert ">x INT8 SmoothQuant vLLM has no kernel" in user.text
+        await user.sees(">x INT8 SmoothQuant unavailable", "vLLM has no kernel")
         await user.presses("enter")
         assert "How should the weights" in user.text
         assert (user.recipe.format, user.recipe.tp, user.recipe.concurrency) == ("int8_sq", 4, 32)
@@ -81,7 +83,7 @@ def test_the_recommendation_follows_the_gpu_and_the_load_but_never_replaces_an_a
     drive(str(llama_shaped(tmp_path, "70B")), script)
 
 
-@pytest.mark.parametrize(("installed", "row"), [(None, "> vLLM SGLang"), ("sglang", "> SGLang installed here")])
+@pytest.mark.parametrize(("installed", "row"), [(None, ">* vLLM"), ("sglang", ">* SGLang")])
 def test_an_installed_runtime_is_preselected_or_else_vllm(installed, row, llama, monkeypatch):
     monkeypatch.setattr(support, "find_spec", lambda name: name == installed)
 
@@ -130,13 +132,13 @@ def test_an_unknown_gpu_warns_and_typed_numbers_are_checked(llama):
 def test_an_unavailable_runtime_says_why_and_another_offers_the_native_form(gpt2, own_llama):
     async def lacking(user):
         await user.enters_until("Which program")
-        assert "> vLLM" in user.text
+        assert ">* vLLM" in user.text
         await user.presses("down", "down", "enter")
         await user.sees("TensorRT-LLM has no GPT-2 architecture", "Which program")
 
     async def native(user):
         await user.enters_until("Which program")
-        assert "> vLLM written as Llama" in user.text
+        assert ">* vLLM most servers written as Llama" in user.text
         await user.presses("enter")
         assert user.recipe.native
 
@@ -186,7 +188,7 @@ def test_a_recipe_is_edited_from_its_review_and_shown_with_its_command(llama, tm
         await user.sees("replacing what is there")
         await user.chooses("Format")
         await user.chooses("FP8, dynamic")
-        assert "Calibration builtin" not in user.text
+        assert "Calibration the built-in" not in user.text
         await user.presses("o", "enter")
         await user.chooses("fp8")
         await user.chooses("--no-verify")
@@ -229,10 +231,10 @@ def test_one_of_our_outputs_keeps_its_format_and_is_split_anew(llama, out, capsy
     async def script(user):
         await user.sees("already in INT8 weights")
         await user.enters_until("Which program")
-        assert "> vLLM" in user.text
+        assert ">* vLLM" in user.text
         await user.enters_until("Over how many GPUs")
         await user.chooses("TP 2 x PP 1")
-        await user.sees(">* INT8 weights", "x FP8 the source is already quantized as int8_wo")
+        await user.sees(">* A INT8 weights", "x FP8 unavailable")
         await user.presses("enter")
         await user.sees("> Convert", "codes and scales are kept")
 

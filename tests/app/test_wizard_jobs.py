@@ -23,11 +23,13 @@ def test_a_job_is_followed_to_its_report(out, monkeypatch):
     record = RecordedJob(model="acme/[b]ig", output=str(out)).converts(36, 80).tells(Notice("[/odd] \x1b[2J"))
 
     async def script(user):
-        await user.sees("45% layer 37 of 80, 7:20 left", "batch 3 of 8, 18,400 tokens/s", "worst 3.00% layer 4")
+        await user.sees("45% layer 37 of 80, 7:20 left", "batch 3 of 8, 18,400 tokens/s", "None stands out")
         await user.sees("GPU 7", "40.0/79.6", "[b]ig", r"[/odd] \x1b[2J")
         assert "GPU 4" not in user.text
         record.tells(Ended("done", 0, report=example_report(out).model_dump()))
-        await user.sees("Very close to the source", "layer 71", "4.05%", "calm today", "68.0 GiB", "vllm serve")
+        await user.sees("Very close to the source", "about 1 time in 21", "68.0 GiB")
+        await user.presses("end")
+        await user.sees("calm today", "vllm serve")
 
     drive(record.job, script)
 
@@ -72,14 +74,17 @@ def test_the_start_screen_lists_jobs_shows_a_failure_resumes_and_clears(llama, t
     failed.tells(Ended("failed", 1, "The disk is [/full]. Free some space.")).dies()
     failed.job.log_path.write_text("OSError: no space\n")
     RecordedJob("cccc", 2, model=str(llama), format="int8_wo", output=str(tmp_path / "three")).converts(1, 8).dies()
-    partial = staging_folder(tmp_path / "three")
-    partial.mkdir()
-    (partial / "lock").touch()
+    RecordedJob("dddd", 1.5, model=str(llama), output=str(tmp_path / "three")).dies()  # which cccc resumed
+    owned, partial = (staging_folder(tmp_path / name) for name in ("three", "unowned"))
+    for folder in (owned, partial):
+        folder.mkdir()
+        (folder / "lock").touch()
 
     async def script(user):
         await user.settles()
         states = [row.split()[1] for row in user.rows[4:8]]
         assert states == ["running", "failed", "interrupted", "partial"]
+        assert "partial unowned" in user.text
         await user.chooses("failed")
         await user.sees("The job failed", "The disk is [/full].")
         await user.presses("l")
@@ -97,6 +102,11 @@ def test_the_start_screen_lists_jobs_shows_a_failure_resumes_and_clears(llama, t
         await user.points_at("failed")
         await user.presses("x", "down", "enter")
         assert not failed.job.folder.exists()
+        await user.points_at("interrupted")
+        await user.presses("x")
+        await user.chooses("delete its finished layers")
+        assert not owned.exists()
+        assert jobs.list_jobs() == [running.job]
         await user.chooses("New conversion")
         await user.sees("Which model")
         assert (user.recipe.format, user.recipe.output) == ("fp8", None)

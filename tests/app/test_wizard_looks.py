@@ -12,8 +12,9 @@ from weightsmith import HubAccess, Recipe
 from weightsmith.events import Ended
 from weightsmith.planning.estimates import machine
 from weightsmith.planning.estimates.workload import Workload
+from weightsmith_app.wizard import timing
 from weightsmith_app.wizard.app import ORDER, Wizard, step_class
-from weightsmith_app.wizard.screens import calibration, run, start
+from weightsmith_app.wizard.screens import run, start
 
 NOW = 1_800_000_000
 sizes = pytest.mark.parametrize("size", [SMALL, LARGE], ids=["small", "large"])
@@ -24,7 +25,7 @@ def _steady_machine(bare_machine, monkeypatch):
     """Nothing that differs between machines, or that a better estimate would change, reaches a picture."""
     install_gpus(monkeypatch)[0] = 14 * GIB
     workload = Workload(ram_bytes=9 * GIB, gpu_bytes=14 * GIB, seconds=840)
-    for module in (machine, calibration):
+    for module in (machine, timing):
         monkeypatch.setattr(module, "estimate_workload", lambda *arguments, **settings: workload)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=900 * GIB))
     for module in (run, start):
@@ -40,6 +41,8 @@ def test_step(name, size, snap_compare, searchable_hub, tmp_path):
     searchable_hub.offer("acme/Llama-70B-Instruct", 830_000, 70_553_706_496, gated=True)
     app = Wizard("acme/Llama-70B", HubAccess())
     app.state.recipe = Recipe(model="acme/Llama-70B", runtime="vllm", gpu="H100", tp=2, output="/tmp/llama-fp8")
+    if name == "method":
+        app.state.choose_format("int4_awq")
     app.state.open("acme/Llama-70B")
 
     async def arrive(pilot):

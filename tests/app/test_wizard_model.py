@@ -33,7 +33,7 @@ def test_the_hub_is_searched_and_a_gated_model_opens_with_a_token(searchable_hub
         await user.types(TOKEN)
         assert TOKEN not in user.app.export_screenshot()
         await user.presses("enter")
-        await user.sees("2 layers, 4 heads", "to download")
+        await user.sees("2 layers, 4 attention heads", "to download")
         await user.enters_until("Ready to convert")
         await user.sees("Download fits", "after a download of")
         assert TOKEN not in user.app.export_screenshot()
@@ -67,7 +67,7 @@ def test_offline_the_cached_language_models_are_offered(searchable_hub, llama, o
     async def script(user):
         await user.sees("offline mode is on", "acme/kept")
         await user.types("kep")
-        await user.sees("> acme/kept", "cached", "offline: type a whole id", "already on this machine")
+        await user.sees("> acme/kept", "downloaded", "offline: type a whole id", "already on this machine")
         assert "encoder" not in user.text
 
     drive(None, script, access=HubAccess(offline=True))
@@ -146,7 +146,7 @@ def test_a_draft_is_led_to_its_base_model_and_medusa_heads_to_theirs(deep_llama,
         await user.presses("ctrl+o", "enter")
         await user.answers(str(deep_llama))
         await user.presses("escape")
-        await user.sees("EAGLE-3 draft 951k parameters, 1 layer,")
+        await user.sees("EAGLE-3 draft architecture: 951k parameters, 1 layer,")
         await user.enters_until("Ready to convert")
         await user.sees("Runtime vLLM", "The memory is the draft's alone")
 

@@ -1,6 +1,7 @@
 """Driving the wizard with keys."""
 
 import asyncio
+import re
 
 from weightsmith import HubAccess
 from weightsmith_app.wizard.app import Wizard
@@ -37,8 +38,8 @@ class User:
 
     @property
     def text(self):
-        """What the screen shows, as one line without the boxes."""
-        return " ".join(" ".join(self.rows).translate(dict.fromkeys(map(ord, "│─╭╮╰╯"), " ")).split())
+        """What the screen shows, as one line without the boxes and their scrollbars."""
+        return " ".join(re.sub("[▁-▇] │|[│─╭╮╰╯]", " ", " ".join(self.rows)).split())
 
     @property
     def recipe(self):
@@ -84,7 +85,7 @@ class User:
 
     async def enters_until(self, text):
         await self.settles()
-        for _ in range(10):
+        for _ in range(12):
             if text in self.text:
                 return
             await self.presses("enter")

@@ -21,28 +21,47 @@ from .messages import Follow, Open, RecipeSaved, Resume, ShowComparison, ShowRep
 from .screens.model import ModelStep
 from .screens.page import Page
 from .screens.step import Step
-from .state import WizardState
+from .state import WizardState, simulation
 from .themes import DARK_PALETTE, LIGHT_PALETTE, THEMES, first_theme
 
-ORDER: tuple[StepName, ...] = ("model", "runtime", "gpu", "load", "layout", "format", "calibration", "review")
+ORDER: tuple[StepName, ...] = (
+    *("model", "runtime", "gpu", "load", "cache", "layout"),
+    *("format", "method", "calibration", "review"),
+)
 
 
 def step_class(name: StepName) -> type[Step]:
     """Return the screen of a step. All but the first import the planner, so they are imported after the first frame."""
     if name == "model":
         return ModelStep
-    from .screens import calibration, format, gpu, layout, load, measure, options, review, runtime
+    from .screens import (
+        cache,
+        calibration,
+        format,
+        gpu,
+        layout,
+        load,
+        measure,
+        method,
+        options,
+        refine,
+        review,
+        runtime,
+    )
 
     classes: dict[StepName, type[Step]] = {
         "runtime": runtime.RuntimeStep,
         "gpu": gpu.GpuStep,
         "load": load.LoadStep,
+        "cache": cache.CacheStep,
         "layout": layout.LayoutStep,
         "format": format.FormatStep,
+        "method": method.MethodStep,
         "calibration": calibration.CalibrationStep,
         "review": review.ReviewStep,
         "options": options.OptionsStep,
         "measure": measure.MeasureStep,
+        "refine": refine.RefineStep,
     }
     return classes[name]
 
@@ -59,6 +78,7 @@ class Wizard(App[None]):
     ]
 
     def __init__(self, start: weightsmith.Recipe | str | jobs.Job | None, access: HubAccess) -> None:
+        simulation()  # a wrong description is refused before the first frame
         is_colourless = "NO_COLOR" in os.environ
         # Textual would otherwise turn the terminal's own colours into black on black.
         super().__init__(ansi_color=is_colourless or None)
@@ -90,7 +110,9 @@ class Wizard(App[None]):
             self._show_step("model")
 
     def on_next(self) -> None:
-        if self._returns:
+        if self._step == "format" and step_class("method").applies(self.state):
+            self._show_step("method")  # also when the review asked only for the format, since the method depends on it
+        elif self._returns:
             self._return()
         else:
             self._move(+1)
@@ -135,7 +157,7 @@ class Wizard(App[None]):
     def on_show_report(self, message: ShowReport) -> None:
         from .screens.report import ReportScreen
 
-        self._show(ReportScreen(message.report))
+        self._show(ReportScreen(message.job, message.report, self.state.access))
 
     def on_show_comparison(self, message: ShowComparison) -> None:
         from .screens.measure import ComparisonScreen

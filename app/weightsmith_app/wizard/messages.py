@@ -13,7 +13,22 @@ from weightsmith.jobs import Job
 
 from .state import WizardState
 
-StepName = Literal["model", "runtime", "gpu", "load", "layout", "format", "calibration", "review", "options", "measure"]
+StepName = Literal[
+    "model",
+    "runtime",
+    "gpu",
+    "load",
+    "cache",
+    "layout",
+    "format",
+    "method",
+    "calibration",
+    "review",
+    # These are opened from another step.
+    "options",
+    "measure",
+    "refine",
+]
 
 
 class Next(Message):
@@ -60,6 +75,7 @@ class Follow(Message):
 class ShowReport(Message):
     """Show the report of a finished conversion."""
 
+    job: Job
     report: weightsmith.Report
 
 

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import weightsmith
 from weightsmith import frontend, jobs
+
+if TYPE_CHECKING:
+    from weightsmith.hardware import SimulatedGpus
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The recipe's keys that affect how a model is opened. None of them carries over to another model.
@@ -15,6 +19,15 @@ SOURCE_KEYS = (
     *("revision", "variant", "tokenizer", "dequantize", "base_model", "base_revision"),
     *("medusa", "medusa_revision", "medusa_heads", "quantize_medusa"),
 )
+
+
+def simulation() -> SimulatedGpus | None:
+    """Return the GPUs that the serving steps are to treat as this machine's, if the environment names any."""
+    if not (text := os.environ.get("WEIGHTSMITH_SIMULATE_GPUS")):
+        return None
+    from weightsmith.hardware import simulated_gpus  # it imports pydantic, which would delay the first frame
+
+    return simulated_gpus(text)
 
 
 def _of_another_model() -> dict[str, Any]:
@@ -66,10 +79,12 @@ class WizardState:
         self.change(calibration=self.recipe.calibration.model_dump() | values)
 
     def choose_format(self, name: str, **values: Any) -> None:
-        """Set the format. This drops the size budget of a mix, and renames an output named after the old format."""
+        """Set the format. This drops what only the old one took, and renames an output that is named after it."""
         old, output = self.recipe.format, self.recipe.output or ""
         if old == "auto" and name != "auto":
             values |= {"max_size": None, "layer_formats": {}}
+        if old != name and (name == "auto" or self.recipe.method not in frontend.FORMATS[name].methods):
+            values["method"] = None
         if old != name and output.endswith(f"-{old}"):
             values["output"], self.overwrite = output.removesuffix(old) + name, False
         self.change(format=name, **values)

@@ -6,7 +6,7 @@ from itertools import islice
 
 from rich.text import Text
 
-from weightsmith import HubAccess, Plan, WeightsmithError, hardware
+from weightsmith import HubAccess, Plan, WeightsmithError
 from weightsmith.frontend import (
     BUILTIN,
     DEFAULT_SAMPLES,
@@ -14,9 +14,7 @@ from weightsmith.frontend import (
     Data,
     Document,
     Tokens,
-    converting_gpu,
     dataset_documents,
-    estimate_workload,
     find_data,
     kept_format,
     make_plan,
@@ -24,8 +22,9 @@ from weightsmith.frontend import (
     pinned,
 )
 
-from ...drawing import FAINT, joined, lines, plain, roughly, short_path
+from ...drawing import FAINT, joined, lines, plain, short_path
 from ..state import WizardState
+from ..timing import job_time, where_timed
 from ..widgets.choices import Choice
 from .page import remarks
 from .step import Step
@@ -56,7 +55,7 @@ class CalibrationStep(Step):
         return needs_calibration(state.recipe) and not kept_format(state.recipe, state.model)
 
     def heading(self) -> Sequence[str]:
-        return ("Amount", "Samples x tokens", "The whole job here")
+        return ("Amount", "Samples x tokens", "The whole job takes")
 
     def choices(self) -> list[Choice]:
         plan = make_plan(self.state.recipe.changed(output=None), self.state.model)
@@ -87,14 +86,12 @@ class CalibrationStep(Step):
     def _choice(self, plan: Plan, count: int, name: str, *, is_default: bool) -> Choice:
         settings = plan.recipe.calibration.model_copy(update={"samples": count})
         recipe = plan.recipe.model_copy(update={"calibration": settings})
-        gpu = converting_gpu(recipe, hardware.visible_gpus())
-        time = roughly(estimate_workload(recipe, plan.model, on_gpu=gpu is not None).seconds) if plan.ok else ""
+        time = job_time(recipe, plan.model) if plan.ok else ""
         cells = (name, f"{count} x {settings.length}" if settings.length else str(count), time)
-        place = f"The time is an estimate for {gpu.name if gpu else 'the CPU'}, without any download."
         return Choice(
             cells,
             partial(self._choose, count),
-            [f"{_WHY} {place}"],
+            [f"{_WHY} {where_timed(recipe)}"],
             plan.problems,
             is_default=is_default,
             is_recommended=count == DEFAULT_SAMPLES,

@@ -11,7 +11,8 @@ from weightsmith.frontend import FORMATS, RUNTIMES, generation_of
 from weightsmith.hardware import Card, card_named, known_cards
 from weightsmith.wording import size
 
-from ...drawing import FAINT, GOOD, WARY, Words, joined, lines, plain, table_rows
+from ...drawing import FAINT, GOOD, WARY, Words, lines, plain, table_rows
+from ..state import simulation
 from ..widgets.choices import Choice
 from .runtime import judged_alone
 from .step import Step
@@ -20,7 +21,7 @@ _KERNEL_STYLES = {"yes": GOOD, "no": FAINT, "weights only": WARY, "unknown": WAR
 
 
 class GpuStep(Step):
-    NAME, PLACE = "Serving", "2/4"
+    NAME, PLACE = "Serving", "2/5"
     QUESTION = "Which kind of GPU will serve it?"
     TERMS = ("Kernel", "Capability", "FP8, FP4, INT8, INT4")
     RIGHT = (1,)
@@ -30,6 +31,8 @@ class GpuStep(Step):
 
     def choices(self) -> list[Choice]:
         here, current = Counter(memory.kind for memory in hardware.visible_gpus()), self.state.recipe.gpu
+        if simulated := simulation():
+            here = Counter({simulated.kind: simulated.number})
         names = dict.fromkeys([*here, *([current] if current and current not in known_cards() else [])])
         undecided = Choice(
             ("Not decided yet",),
@@ -57,8 +60,8 @@ class GpuStep(Step):
         cells = (
             name,
             size(card.memory) if card.memory else "?",
-            f"{generation or 'other'}, sm{card.capability}" if card.capability else "unknown",
-            plain(f"{count} in this machine", GOOD) if count else "",
+            f"{(generation or 'other').split()[0]} (sm{card.capability})" if card.capability else "unknown",
+            plain(f"{count} {'simulated' if simulation() else 'in this machine'}", GOOD) if count else "",
         )
         warnings = [warning for warning in plain_plan.warnings if name in warning]
         if card.shared:
@@ -79,12 +82,13 @@ class GpuStep(Step):
             return [], None
         runtime = RUNTIMES[self.state.recipe.runtime]
         kernels = {FORMATS[name].title: cell.on(card.capability) for name, cell in runtime.formats.items()}
-        fast = " · ".join(title for title, kernel in kernels.items() if kernel == "yes")
+        fast = "; ".join(title for title, kernel in kernels.items() if kernel == "yes")
         rows = [(title, plain(kernel, _KERNEL_STYLES[kernel])) for title, kernel in kernels.items()]
         text = (
-            f"On it, {runtime.title} runs: {fast}" if fast else f"No format is known to run on it in {runtime.title}."
+            f"On it, {runtime.title} runs {fast}." if fast else f"No format is known to run on it in {runtime.title}."
         )
-        return [text, joined(("A later step asks how many.", FAINT))], lines(table_rows(rows))
+        more = f"sm{card.capability} is NVIDIA's number for the generation. A later step asks how many GPUs."
+        return [text, plain(more, FAINT)], lines(table_rows(rows))
 
     def _ask(self) -> None:
         def accept(name: str) -> None:

@@ -11,13 +11,13 @@ from .step import Step
 
 _LONG = 32768
 _WHY = (
-    "The GPUs keep a KV cache for every running request, beside the weights. This answer changes no file: it only "
-    "decides how much room the next steps leave for that cache."
+    "The GPUs remember every token of every running request. That memory is the KV cache, and a token is about three "
+    "quarters of a word. This answer changes no weights: it decides how much room is left for that cache."
 )
 
 
 class LoadStep(Step):
-    NAME, PLACE = "Serving", "3/4"
+    NAME, PLACE = "Serving", "3/5"
     QUESTION = "How much will it serve at once?"
     TERMS = ("Concurrency", "Context length", "Token (text)", "KV cache")
     RIGHT = (1, 2, 3)

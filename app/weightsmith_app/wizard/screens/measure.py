@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from weightsmith import Plan, Refused, hardware, jobs
-from weightsmith.frontend import Adviser, Measured, Offer, converting_gpu, estimate_workload, plans_to_compare, title_of
+from weightsmith import Plan, Refused, jobs
+from weightsmith.frontend import Adviser, Measured, Offer, plans_to_compare, title_of
 
 from ... import scoreboard
 from ...drawing import FAINT, GOOD, Words, joined, plain, roughly
 from ...summaries import as_table, quality_rows
 from ..messages import Resume
 from ..state import WizardState
+from ..timing import device_name, job_seconds
 from ..widgets.choices import Choice
 from ..widgets.panels import Keys
 from ..widgets.pictures import brief
@@ -70,9 +71,8 @@ class MeasureStep(Step):
 
 
 def _time_for(plans: list[Plan]) -> str:
-    gpu = converting_gpu(plans[0].recipe, hardware.visible_gpus())
-    each = [estimate_workload(plan.recipe, plan.model, on_gpu=gpu is not None).seconds for plan in plans]
-    return f"{roughly(max(*each, _SHARE_OF_CONVERTING * sum(each)))} on {gpu.name if gpu else 'the CPU'}"
+    each = [job_seconds(plan.recipe, plan.model) for plan in plans]
+    return f"{roughly(max(*each, _SHARE_OF_CONVERTING * sum(each)))} on {device_name(plans[0].recipe)}"
 
 
 class ComparisonScreen(Menu):
@@ -109,7 +109,7 @@ class ComparisonScreen(Menu):
         closest = f" The closest of {among}." if row is best else ""
         explanation = [
             joined((f"{title_of(row.format)}: ", "bold"), row.quality.verdict, closest),
-            scoreboard.plot(rows, 46, 5, index),
+            scoreboard.plot(rows, 46, 4, index),
             plain(f"Lower is closer, and left is smaller. {scoreboard.scored_on(rows)}", FAINT),
         ]
         detail = ("Beside the source", as_table(quality_rows(row.quality)))

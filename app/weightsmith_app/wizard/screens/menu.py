@@ -7,6 +7,7 @@ from rich.console import RenderableType
 from rich.text import Text
 from textual import on
 from textual.app import ComposeResult
+from textual.widget import Widget
 from textual.widgets import OptionList, Static
 
 from weightsmith import WeightsmithError
@@ -17,7 +18,8 @@ from ..widgets.choices import Choice, ChoiceList
 from ..widgets.panels import Explanation, Panel, TextPanel
 from .page import Page, remarks
 
-_ROOM_FOR_TERMS = 12
+_ROOM_FOR_TERMS, _FEWEST_ROWS = 12, 4
+_ROWS_OF_FRAME = 8  # the headings, the keys, and the borders of the list and of the explanation
 _ABOUT = (
     "It turns a language model into a checkpoint for NVIDIA GPUs, one layer at a time.\n\n"
     "It tells you before any download whether a choice will work, and afterwards measures what it wrote.\n\n"
@@ -44,10 +46,13 @@ class Menu(Page):
         """Build the rows. This is called in a background thread."""
         raise NotImplementedError
 
+    def question(self) -> Widget:
+        """Build the panel that holds the list."""
+        top = Static(plain("   Working it out ...", FAINT), id="heading", classes="unwrapped")
+        return Panel(self.QUESTION, top, self.list, id="question")
+
     def main(self) -> ComposeResult:
-        with Panel(self.QUESTION, id="question"):
-            yield Static(plain("   Working it out ...", FAINT), id="heading", classes="unwrapped")
-            yield self.list
+        yield self.question()
         yield Explanation("", id="explanation", classes="rest")
         yield TextPanel("Terms", defined(self.TERMS), id="terms", classes="rest")
 
@@ -75,10 +80,16 @@ class Menu(Page):
     def on_resize(self) -> None:
         height = self.app.size.height
         room = height - self.ROWS_ELSEWHERE - (height - 24) // 4 + (0 if self.heading() else 1)
-        self.list.styles.max_height = max(room, 2)
+        self.list.styles.max_height = max(min(room, height - self._rows_for_warnings()), min(room, _FEWEST_ROWS), 2)
         self.set_class(height - self.ROWS_ELSEWHERE - len(self.list.choices) >= _ROOM_FOR_TERMS, "-roomy")
         self.call_after_refresh(self.list.scroll_to_highlight)
         self.call_after_refresh(self._draw_explanation)
+
+    def _rows_for_warnings(self) -> int:
+        """Count the terminal rows that the list must leave, for any row's warnings to be read without scrolling."""
+        width = max(self.query_one("#main").size.width, 78) - 5
+        warnings = (lines(remarks(warnings=warnings)) for warnings in {tuple(c.warnings) for c in self.list.choices})
+        return _ROWS_OF_FRAME + max((len(text.wrap(self.app.console, width)) for text in warnings), default=0)
 
     def explain(self, text: Sequence[Words], title: str = "") -> None:
         self.explanation, panel = text, self.query_one("#explanation", Explanation)
@@ -105,7 +116,7 @@ class Menu(Page):
         self.explain(remarks(error.problems))
 
     def describe(self, choice: Choice) -> None:
-        text = [*remarks(choice.problems), *choice.explanation, *remarks(warnings=choice.warnings)]
+        text = [*remarks(choice.problems, choice.warnings), *choice.explanation]
         self.explain(text, plain(choice.cells[0]).plain)
         self.show_detail(*choice.detail or self.usual_detail())
         self.detail = choice.detail[1] if choice.detail else ""

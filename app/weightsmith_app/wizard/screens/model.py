@@ -20,7 +20,7 @@ from weightsmith import HubAccess, Problem, Refused, WeightsmithError, frontend
 from weightsmith.frontend import WELL_KNOWN, Listing, cached_models, is_path, local_models, search_hub
 from weightsmith.wording import size
 
-from ...drawing import FAINT, GOOD, WARY, Words, counted, joined, lines, plain, plural, short_path
+from ...drawing import FAINT, GOOD, WARY, Words, counted, joined, plain, plural, short_path
 from ..state import DEMO_MODEL, WizardState
 from ..widgets.choices import Choice
 from ..widgets.panels import Field, Keys, Panel
@@ -28,15 +28,16 @@ from .page import remarks
 from .step import Step, facts_of
 
 _PAUSE = 0.35  # seconds without a key before the network is asked
-_SHORTEST_SEARCH, _LONGEST_NAME = 2, 46
+_SHORTEST_SEARCH = 2
+_LONGEST_NAME, _LONGEST_BESIDE_DOWNLOADS = 48, 39
 _HOW = "Type to search the Hugging Face Hub, or start a path with ./ or / or ~/"
-_NO_DOWNLOAD = "Only its config and tensor headers are read now. Weights are downloaded when you start the job."
+_NO_DOWNLOAD = "Only its description is read now. Its weights are downloaded when you start the job."
 
 
 class ModelStep(Step):
     NAME = "Model"
     QUESTION = ""
-    TERMS = ("Hub", "Cached", "Gated", "Token (Hub)", "Family", "Parameters", "Layer", "Heads")
+    TERMS = ("Hub", "Gated", "Token (Hub)", "Family", "Parameters", "Layer", "Heads")
     RIGHT = (1, 2)
     ROWS_ELSEWHERE = 16
     AUTO_FOCUS = "Field"
@@ -66,14 +67,18 @@ class ModelStep(Step):
         yield from super().main()
 
     def heading(self) -> Sequence[str]:
-        return ("Model", "Size", "Downloads", "")
+        return ("Model", "Size", "Downloads" if self._has_downloads else "", "")
+
+    @property
+    def _has_downloads(self) -> bool:
+        return any(listing.downloads is not None for listing in self._found)
 
     def context(self) -> str:
         return "Make a language model smaller and faster, for the GPUs that will serve it."
 
     def keys(self) -> Keys:
         back = [("esc", "Back")] if self._can_go_back else []
-        return [("enter", "Choose"), *back, ("tab", "Fill in"), ("^t", "Token"), ("^o", "Options")]
+        return [("enter", "Choose"), *back, ("tab", "Fill in"), ("^t", "Hub token"), ("^o", "Options")]
 
     def on_mount(self) -> None:
         self._refill()
@@ -143,9 +148,10 @@ class ModelStep(Step):
         self.fill([self._choice(listing) for listing in self._listings()])
 
     def _choice(self, listing: Listing) -> Choice:
-        name = listing.name if len(listing.name) <= _LONGEST_NAME else f"…{listing.name[1 - _LONGEST_NAME :]}"
+        longest = _LONGEST_BESIDE_DOWNLOADS if self._has_downloads else _LONGEST_NAME
+        name = listing.name if len(listing.name) <= longest else f"…{listing.name[1 - longest :]}"
         amount = size(listing.size) if listing.size else counted(listing.parameters) if listing.parameters else ""
-        marks = {"cached": ("cached", GOOD), "model folder": ("model", GOOD), "typed": ("as typed", FAINT)}
+        marks = {"cached": ("downloaded", GOOD), "model folder": ("model", GOOD), "typed": ("as typed", FAINT)}
         marks["well known"] = ("on the Hub", FAINT)
         mark = ("gated", WARY) if listing.gated and listing.kind == "hub" else marks.get(listing.kind, ("", ""))
         if listing.name == DEMO_MODEL and not self._query:
@@ -190,10 +196,10 @@ class ModelStep(Step):
         elif listing.kind == "folder" or (listing.kind == "typed" and not self._is_whole_name()):
             self.background.drop("open")
             self._looked_at = None
-            verb = "Enter looks inside this folder." if listing.kind == "folder" else "Enter tries this very name."
+            verb = "Enter looks inside this folder." if listing.kind == "folder" else "Enter opens exactly this name."
             super().describe(replace(choice, explanation=[verb, _HOW]))
         else:
-            super().describe(replace(choice, explanation=[_HOW, _NO_DOWNLOAD]))
+            super().describe(choice)
             self._look_at(listing.name, _PAUSE)
 
     def _is_whole_name(self) -> bool:
@@ -207,8 +213,7 @@ class ModelStep(Step):
             self.background.drop("open")
             self._show_model(name, model)
             return
-        if not delay:
-            self.explain([f"Reading the config and tensor headers of {name} ...", _NO_DOWNLOAD], name)
+        self.explain(["Finding out how this model is built. That can take some seconds ...", _NO_DOWNLOAD], name)
         failed = partial(self._show_problems, name)
         self.background.run("open", partial(self.state.open, name), partial(self._show_model, name), failed, delay)
 
@@ -256,24 +261,19 @@ def _exists(*parts: str) -> bool:
 
 
 def _summary(model: frontend.Model, recipe: weightsmith.Recipe) -> list[Words]:
-
     shape, title = model.architecture, model.family.title
     experts = f", {shape.experts} experts in each" if shape.experts else ""
-    facts = f"  {counted(shape.parameters)} parameters, {plural(shape.layers, 'layer')}{experts}, {shape.heads} heads"
+    layers = f"{plural(shape.layers, 'layer')}{experts}, {shape.heads} attention heads"
+    facts = f" architecture: {counted(shape.parameters)} parameters, {layers}"
     place = f"{size(model.download_size)} to download" if model.download_size else "already on this machine"
     kind = f" ({model.source.container})" if model.source.container != "Hugging Face" else ""
     found: Words = f"{size(model.size)} in {model.dtype}{kind}, {place}."
     if kept := frontend.kept_format(recipe, model):
         stored = frontend.title_of(kept)
         found = f"{size(model.size)}, already in {stored}. It can be split anew, or laid out for another runtime."
-    if model.headers:
-        found = lines([found, f"The names and shapes of all {len(model.headers):,} tensors match its config."])
-    else:
+    if not model.headers:
         found = remarks(warnings=["There are no weights here, so you can plan and save a recipe, but not convert."])[0]
-    summary: list[Words] = [joined((title, f"bold {GOOD}"), facts), found]
-    if model.family.is_traced:
-        summary.append(f"No family is declared for {title}, so its layers were found from transformers' own class.")
-    return summary
+    return [joined((title, f"bold {GOOD}"), facts), found]
 
 
 def _next_step(problems: Sequence[Problem]) -> Text:

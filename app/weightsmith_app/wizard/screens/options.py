@@ -101,7 +101,7 @@ class Setting:
         elif self.option.name == "no_verify":
             value = not value
         elif self.option.multiple:
-            value = [word.strip() for word in value.split(",") if word.strip()]
+            value = [word.strip() for word in re.split(r",(?![^{\[]*[}\]])", value) if word.strip()]
         change = self.state.calibrate if isinstance(holder, Calibration) else self.state.change
         change(**{self.key: value})
 

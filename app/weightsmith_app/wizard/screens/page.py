@@ -17,6 +17,7 @@ from weightsmith import WeightsmithError
 from ...drawing import ACCENT, BAD, FAINT, WARY, Words, joined, lines, plain
 from ..background import Background, Done
 from ..glossary import glossary
+from ..state import simulation
 from ..widgets.panels import Keys, key_row
 
 WIDE = 118  # columns from which the pane at the side is shown
@@ -26,7 +27,7 @@ def remarks(problems: Iterable[object] = (), warnings: Iterable[str] = ()) -> li
     """Format problems and warnings as labelled lines."""
     return [
         *(joined(("Cannot: ", f"bold {BAD}"), str(problem)) for problem in problems),
-        *(joined(("Note: ", f"bold {WARY}"), warning) for warning in warnings),
+        *(joined(("Warning: ", f"bold {WARY}"), warning) for warning in warnings),
     ]
 
 
@@ -54,7 +55,8 @@ class Page(Screen[None]):
 
     def compose(self) -> ComposeResult:
         with Vertical(id="frame"):
-            yield Static(joined(("weightsmith", f"bold {ACCENT}"), "   ", self.trail()), id="trail")
+            name = ("SIMULATED GPUs", f"bold reverse {WARY}") if simulation() else ("weightsmith", f"bold {ACCENT}")
+            yield Static(joined(name, "   ", self.trail()), id="trail")
             yield Static(plain(self.context(), FAINT), id="context")
             with Horizontal(id="columns"):
                 with Vertical(id="main"):

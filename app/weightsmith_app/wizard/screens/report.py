@@ -1,95 +1,119 @@
-"""The screen that shows a finished checkpoint's quality and size, and the command that serves it."""
+"""The last screen. It says how good a finished checkpoint is, and offers to try, test, serve and publish it."""
 
 from pathlib import PurePath
 from typing import ClassVar
 
-from rich.table import Table
+from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, VerticalScroll
 
-from weightsmith import Report
+from weightsmith import HubAccess, Quality, Refused, Report
+from weightsmith.frontend import Verdict
+from weightsmith.jobs import Job
 from weightsmith.wording import duration, size
 
-from ...drawing import ACCENT, Words, bar, joined, lines, plain, short_path, table_rows
-from ...summaries import as_table, mix_of, next_step, peak_memory, quality_rows
-from ..messages import ShowJobs
-from ..widgets.meters import worst_layers
+from ...drawing import ACCENT, FAINT, Words, bar, joined, lines, plain, short_path, table_rows
+from ...scoreboard import scored_text
+from ...summaries import as_table, mix_of, next_step, peak_memory
+from ..messages import Resume, ShowJobs
+from ..state import WizardState
+from ..widgets.meters import judged_errors
 from ..widgets.panels import Keys, TextPanel
 from .page import Page, remarks
 
 _GOOD_KL, _FAIR_KL = 0.05, 0.5
+_DECIDE = "To decide whether it is good enough for you, chat with it or test it."
 
 
 class ReportScreen(Page):
-    NAME = "The checkpoint is ready"
-    TERMS = ("KL", "Perplexity", "Top-1", "Layer error", "Recipe")
+    NAME = "The converted model is ready"
+    TERMS = ("Source, result", "Token (text)", "KL", "Perplexity", "Layer error", "Recipe")
     AUTO_FOCUS = "#report"
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("enter,q", "app.quit")]
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("enter,q", "app.quit"), Binding("f", "other_format")]
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, job: Job, report: Report, access: HubAccess) -> None:
         super().__init__()
-        self._report = report
+        self._job, self._report, self._access = job, report, access
 
     def context(self) -> str:
-        report = self._report
-        format = f"{report.format}, {report.quantized_share:.0%} quantized"
-        return f"{PurePath(report.model).name}  ·  {format}  ·  in {short_path(report.output)}"
+        return f"It is in the folder {short_path(self._report.output)}"
 
     def keys(self) -> Keys:
-        return [("enter", "Finish, and print this"), ("esc", "Jobs"), ("up/down", "Scroll")]
+        return [("enter", "Finish"), ("esc", "Jobs"), ("up/down", "Scroll for more")]
 
     def main(self) -> ComposeResult:
         report, quality = self._report, self._report.quality
         with VerticalScroll(id="report"):
             if quality:
                 tone = "good" if quality.kl <= _GOOD_KL else "wary" if quality.kl <= _FAIR_KL else "bad"
-                advice = [("Warning", quality.warning)] if quality.warning else []
-                yield TextPanel(quality.verdict, as_table([*advice, *quality_rows(quality)]), classes=tone)
+                verdict = Verdict.of(quality, report.format)
+                yield TextPanel(verdict.summary, _judgement(verdict, quality), classes=tone)
             else:
-                yield TextPanel(
-                    "Not verified", "'weightsmith verify DIR' measures it against its source.", classes="wary"
-                )
+                yield TextPanel("Not measured", "'weightsmith verify DIR' compares it with its source.", classes="wary")
+            if warnings := [text for text in report.warnings if not (quality and text == quality.warning)]:
+                yield TextPanel("Before you use it", lines(remarks(warnings=warnings)), classes="wary")
+            yield TextPanel("What next?", lines([_DECIDE, *self._offers()]))
             with Horizontal(classes="pair"):
-                yield TextPanel("Size and cost", id="sizes", classes="unwrapped")
-                if report.layer_errors:
-                    yield TextPanel("Layers that rounding changed most", id="worst", classes="unwrapped")
-            if sample := report.continuation:
-                yield TextPanel(f"After “{_one_line(sample.prompt)}”", _continuations(sample.source, sample.converted))
-            if report.layer_formats:
-                yield TextPanel("The mix that was measured to be best", plain(mix_of(report.layer_formats)))
+                yield TextPanel("Size of the weights", id="sizes")
+                yield TextPanel("What the job took", self._costs(), id="costs")
             if report.command:
-                yield TextPanel(
-                    next_step(report).rstrip(":"),
-                    lines([plain(report.command, ACCENT), *filter(None, [report.loads_in])]),
-                )
-            folder = "The folder has a model card (README.md), this report, and the recipe."
-            yield TextPanel("Also", lines([*remarks(warnings=report.warnings), folder]))
+                loads = [f"It loads in {report.loads_in}."] if report.loads_in else []
+                yield TextPanel(next_step(report).rstrip(":"), lines([plain(report.command, ACCENT), *loads]))
+            yield TextPanel("More about it", as_table(self._details()))
+
+    def _offers(self) -> list[Text]:
+        rows = [("f", "Format", "convert again in another format")]
+        return table_rows([(plain(key, f"bold {ACCENT}"), plain(name, "bold"), what) for key, name, what in rows])
+
+    def _costs(self) -> Text:
+        report = self._report
+        device = "the CPU" if report.device == "cpu" else report.device
+        return lines([f"{duration(report.seconds)} on {device}", f"At most {peak_memory(report)}"])
+
+    def _details(self) -> list[tuple[str, str]]:
+        report, quality = self._report, self._report.quality
+        rows = [
+            ("Source", PurePath(report.model).name),
+            ("Format", f"{report.format}, for {report.quantized_share:.0%} of the weights"),
+            *([("Mix", mix_of(report.layer_formats))] if report.layer_formats else []),
+        ]
+        if quality:
+            name, value = quality.headline
+            rows.append((name, f"{value} (lower is better)" if quality.perplexity else value))
+            if quality.kl_without_cache is not None:
+                rows.append(("KL", f"{quality.kl_without_cache:.4f} if the KV cache stayed in 16 bits"))
+            if quality.draft_top1 is not None:
+                rows.append(("Draft", f"{quality.draft_top1:.1%} of its guesses agree with the source's"))
+        if report.layer_errors:
+            rows.append(("Layer errors", judged_errors(report.layer_errors).plain))
+        if sample := report.continuation:
+            prompt, before, after = (" ".join(t.split()) for t in (sample.prompt, sample.source, sample.converted))
+            same = "the same, word for word"
+            rows.append(("A sample", f"How each model goes on after “{prompt}”:"))
+            rows += [("  source", before), ("  result", same if after == before else after)]
+        return [*rows, ("Also there", "A model card (README.md), this report, and the recipe.")]
 
     def on_resize(self) -> None:
-        report, width = self._report, max(self.app.size.width, 80) // 2 - 5
-        count, length = 4 + max(self.app.size.height - 24, 0) // 2, width - 20
-        largest = max(report.source_bytes, report.weight_bytes)
+        report, length = self._report, max(self.app.size.width, 80) // 2 - 25
+        largest = max(report.source_bytes, report.weight_bytes, 1)
         rows: list[list[Words]] = [
             [plain(name, "bold"), joined(bar(amount / largest, length, ACCENT), "  ", size(amount))]
-            for name, amount in (("Before", report.source_bytes), ("After", report.weight_bytes))
+            for name, amount in (("Source", report.source_bytes), ("Result", report.weight_bytes))
         ]
-        rows.append([plain("Time", "bold"), f"{duration(report.seconds)} on {report.device}"])
-        rows.append([plain("Peak", "bold"), peak_memory(report)])
         self.query_one("#sizes", TextPanel).show(lines(table_rows(rows)))
-        if report.layer_errors:
-            self.query_one("#worst", TextPanel).show(worst_layers(report.layer_errors, count, width))
-            self.query_one("#sizes").styles.height = max(min(count, len(report.layer_errors)), len(rows)) + 2
-            self.query_one("#worst").styles.height = self.query_one("#sizes").styles.height
+
+    def action_other_format(self) -> None:
+        try:
+            self.go(Resume(WizardState.of_job(self._job, self._access), "format"))
+        except Refused as error:
+            self.refuse(error)
 
     def action_back(self) -> None:
         self.go(ShowJobs())
 
 
-def _one_line(text: str) -> str:
-    return " ".join(text.split())
-
-
-def _continuations(source: str, converted: str) -> Table:
-    before, after = _one_line(source), _one_line(converted)
-    return as_table([("Before", before), ("After", "(the same, word for word)" if after == before else after)])
+def _judgement(verdict: Verdict, quality: Quality) -> Text:
+    figure = f"Its loss is KL {quality.kl_text}, where 0 means identical."
+    said = [verdict.meaning, " ".join(filter(None, (figure, verdict.comparison))), verdict.advice or quality.warning]
+    return lines([*filter(None, said), plain(f"Measured on {scored_text(quality)}.", FAINT)])

@@ -13,9 +13,11 @@ from textual.binding import Binding, BindingType
 
 from weightsmith import Plan, Problem, Recipe, Refused, hardware, save_recipe
 from weightsmith.frontend import (
+    BUILTIN,
     REPORT_FILE,
     RUNTIMES,
     Adviser,
+    Check,
     Load,
     Offer,
     Readiness,
@@ -31,18 +33,27 @@ from weightsmith.wording import size
 
 from ...command_line import equivalent_command
 from ...drawing import ACCENT, FAINT, GOOD, Words, joined, lines, plain, roughly, short_path, table_rows, verdict
-from ...summaries import check_text, size_change
+from ...summaries import size_change
 from ..messages import Open, RecipeSaved, StepName
-from ..state import WizardState
+from ..state import WizardState, simulation
 from ..widgets.choices import Choice
 from ..widgets.panels import Keys
+from ..widgets.pictures import memory_needed
+from .cache import CacheStep, cache_title
 from .calibration import CalibrationStep
 from .menu import Menu
+from .method import MethodStep
 from .options import settings_of
-from .page import remarks
 from .step import Step
 
 _CHANGE = "Enter changes it, and comes back here."
+_SAVE = "Save the recipe only"
+_IN_OTHER_ROWS = ("--kv-cache", "--zero-point", "--layer-format")
+
+
+def _check_text(check: Check) -> str:
+    place = f"in {short_path(check.folder)}" if check.folder else check.remark
+    return f"needs {size(check.needed)}, and {size(check.available)} is free {place}".rstrip()
 
 
 class ReviewStep(Step):
@@ -73,7 +84,7 @@ class ReviewStep(Step):
         self._texts = self._recipe_and_command(asked, plan)
         rows = [self._convert_row(asked, plan, readiness), self._save_row(plan), *self._answers_of(plan, readiness)]
         is_blocked = self._cursor == "Convert" and bool(plan.layout) and not plan.model.headers
-        cursor = "Save the recipe only" if is_blocked else self._cursor
+        cursor = _SAVE if is_blocked else self._cursor
         detail = ("Recipe", self._texts)
         return [replace(row, detail=detail, is_default=plain(row.cells[0]).plain == cursor) for row in rows]
 
@@ -96,31 +107,36 @@ class ReviewStep(Step):
         if readiness:
             summary = f"{roughly(readiness.seconds)} on {readiness.device}"
             summary += f", after a download of {size(plan.model.download_size)}" if plan.model.download_size else ""
-            explanation.append(
-                lines(table_rows([(c.name, verdict(c.verdict), check_text(c)) for c in readiness.checks]))
-            )
+            checks = [(check.name, verdict(check.verdict), _check_text(check)) for check in readiness.checks]
+            explanation.append(lines(table_rows(checks)))
+        if simulation():
+            explanation.append("The simulated GPUs are only planned for. The job runs on this machine's real hardware.")
         if staging_folder(plan.output).exists():
             explanation.append("A stopped job left finished layers here. The same recipe resumes from them.")
         if any(" -o" in problem.fix for problem in problems):
             explanation.insert(0, joined(("Next: ", "bold"), "the Output row changes the folder, or replaces it."))
         cautions = list(Adviser(asked, plan.model).cautions() if plan.layout else ())
         if plan.layout and (offer := Offer(plan)).shortfall == 2:
-            cautions.insert(0, f"It can be converted, but not served like this. {offer.memory}")
-        explanation += [*remarks(warnings=[*cautions, *plan.warnings]), *(plain(note, FAINT) for note in plan.notes)]
+            cautions.insert(0, f"It can be converted, but not served like this: {memory_needed(offer)}")
+        explanation += [plain(note, FAINT) for note in plan.notes]
         short = [check for check in readiness.checks if check.verdict == "too big"] if readiness else []
-        act = partial(self._confirm, asked, lines(f"{check.name}: {check_text(check)}" for check in short))
+        act = partial(self._confirm, asked, lines(f"{check.name}: {_check_text(check)}" for check in short))
         if not problems:
             fetched = "" if plan.model.download_size else "Nothing has to be downloaded. "
             explanation.append(f"{fetched}The job outlives this terminal, and resumes if it is stopped.")
         else:
             summary = problems[0].cause if plan.model.headers else "the weights are not here"
         cells = (plain("Convert", f"bold {GOOD}"), summary)
-        return Choice(cells, act if short else partial(self.start_job, asked), explanation, problems)
+        start = act if short else partial(self.start_job, asked)
+        return Choice(cells, start, explanation, problems, [*cautions, *plan.warnings])
 
     def _save_row(self, plan: Plan) -> Choice:
-        text = "Writes the recipe as a YAML file and converts nothing. 'weightsmith run FILE' runs it, on any machine."
+        text = (
+            "Writes your answers as a YAML file, and converts nothing. 'weightsmith run FILE' runs it. To run it on "
+            "another machine, take along any local files that it names."
+        )
         recipe = plan.recipe.model_copy(update={"output": plan.recipe.output if self.state.recipe.output else None})
-        cells = (plain("Save the recipe only", "bold"), plain("to run later, or on another machine", FAINT))
+        cells = (plain(_SAVE, "bold"), plain("to run later, or on another machine", FAINT))
         # A problem with this machine's folders does not stop a recipe from being saved for another machine.
         return Choice(
             cells, partial(self._ask_where, recipe, plan.output), [text], () if plan.layout else plan.problems
@@ -142,29 +158,39 @@ class ReviewStep(Step):
         yield row("Model", short_path(recipe.model), "model", f"{model.family.title}, {size(model.size)}.")
         native = f", as {model.family.native.title}" if recipe.native and model.family.native else ""
         runtime = RUNTIMES[plan.runtime].title if plan.runtime else "none known"
-        yield row("Runtime", f"{runtime}{native}", "runtime", f"The files are in the {recipe.target} layout.")
+        yield row("Runtime", f"{runtime}{native}", "runtime", f"The files are laid out as '{recipe.target}'.")
         yield row("GPU", recipe.gpu or "not decided", "gpu")
-        yield row("Load", str(Load.of(recipe, model)), "load")
+        yield row("Load", f"{Load.of(recipe, model)} at once", "load")
+        if CacheStep.applies(self.state):
+            yield row("KV cache", cache_title(recipe.kv_cache), "cache")
         layout, memory = joined(offer.layout), list[Words]()
         if plan.layout:
-            total, memory = size(offer.footprint.fullest.total), [offer.memory]
-            layout = joined(f"{offer.layout}, {total} per GPU  ", verdict(offer.footprint.verdict))
-        yield row("Layout", layout, "layout", *memory)
+            total, memory = size(offer.footprint.fullest.total), [f"To serve it, {memory_needed(offer)}"]
+            layout = joined(f"{offer.layout}, {total} on each GPU  ", verdict(offer.footprint.verdict))
+        yield row("Split", layout, "layout", *memory)
         sizes = f", {size_change(plan)}" if plan.layout else ""
         share = f", {plan.quantized_share:.0%} quantized" if plan.layout else ""
         yield row("Format", offer.title + sizes + share, "format")
+        if MethodStep.applies(self.state):
+            yield row("Method", recipe.method or "", "method")
+        refinements = [*(["zero points"] if recipe.zero_point else []), *recipe.layer_format]
+        yield row("Refinements", ", ".join(refinements) or plain("none", FAINT), "refine")
         if CalibrationStep.applies(self.state):
             settings = recipe.calibration
             amount = f", {settings.samples} x {settings.length} tokens" if settings.length else ""
-            yield row("Calibration", short_path(settings.data) + amount, "calibration")
+            yield row(
+                "Calibration",
+                ("the built-in text" if settings.data == BUILTIN else short_path(settings.data)) + amount,
+                "calibration",
+            )
         replaces = ", replacing what is there" if self.state.overwrite and plan.output.exists() else ""
         yield row(
             "Output", short_path(plan.output) + replaces, partial(self._ask_output, plan.output), str(plan.output)
         )
         yield row("Convert on", readiness.device if readiness else recipe.device or "default", self._pick_device)
-        changed = [
-            f"{s.flag} {'' if s.option.is_flag else s.shown}".strip() for s in settings_of(self.state) if s.is_set
-        ]
+        shown = (*_IN_OTHER_ROWS, *(["--method"] if MethodStep.applies(self.state) else []))
+        others = (setting for setting in settings_of(self.state) if setting.is_set and setting.flag not in shown)
+        changed = [f"{s.flag} {'' if s.option.is_flag else s.shown}".strip() for s in others]
         yield row(
             "Options", ", ".join(changed) or plain("the defaults", FAINT), self.action_options, ", ".join(changed)
         )

@@ -68,16 +68,16 @@ class RunScreen(Page):
 
     def context(self) -> str:
         facts = self._job.facts
-        text = f"{PurePath(facts['model']).name}  ·  {facts['format']}"
-        return f"{text}  ·  to {short_path(facts['output'])}" if facts["output"] else text
+        text = f"{PurePath(facts['model']).name} · {facts['format']}"
+        return f"{text} · to {short_path(facts['output'])}" if facts["output"] else text
 
     def main(self) -> ComposeResult:
-        yield TextPanel("Starting", id="stages", classes="unwrapped")
+        yield TextPanel("Starting", id="stages")
         yield TextPanel("Memory", id="memory", classes="unwrapped")
         with Horizontal(classes="pair rest"):
             if not self._job.formats:
-                yield TextPanel("Error of each layer", id="errors", classes="rest unwrapped")
-            yield TextPanel("Log", id="log", classes="rest unwrapped")
+                yield TextPanel("How much rounding changes a layer", id="errors", classes="rest")
+            yield TextPanel("Log", id="log", classes="rest")
 
     def keys(self) -> Keys:
         if self._ended:
@@ -86,7 +86,7 @@ class RunScreen(Page):
                 ("esc", "Jobs"),
                 ("l", "Log"),
             ]
-        return [("d", "Detach"), ("esc", "Jobs"), ("c", "Cancel the job"), ("l", "Log")]
+        return [("d", "Leave it running"), ("esc", "Jobs"), ("c", "Cancel the job"), ("l", "Log")]
 
     def _panel(self, name: str) -> TextPanel:
         return self.query_one(f"#{name}", TextPanel)
@@ -110,7 +110,7 @@ class RunScreen(Page):
         if self._ended and self._ended.state == "done" and self.is_active:
             self._stop_polling()
             if self._ended.report:
-                self.go(ShowReport(Report.model_validate(self._ended.report)))
+                self.go(ShowReport(self._job, Report.model_validate(self._ended.report)))
             else:
                 self._go_with_state(partial(ShowComparison, self._job))
 
@@ -144,8 +144,9 @@ class RunScreen(Page):
         stages, log = self._panel("stages"), self._panel("log")
         stages.show(stage_rows(self._tracker, self._expected, self.app.size.width - 4, is_running=not self._ended))
         for errors in self.query("#errors").results(TextPanel):
-            errors.show(error_chart(self._tracker.errors, *errors.content_size))
-        log.show(lines(list(self._log)[-max(log.content_size.height, 1) :]))
+            errors.show(error_chart(self._tracker.errors, *errors.content_size, self.app.console))
+        width, height = (max(length, 1) for length in log.content_size)
+        log.show(lines(list(lines(list(self._log)[-height:]).wrap(self.app.console, width))[-height:]))
         if self._ended and self._ended.state != "done":
             self._show_ending(self._ended)
         else:
@@ -190,7 +191,7 @@ class RunScreen(Page):
     def _show_memory(self, readings: list[hardware.Memory]) -> None:
         self._memory.add(readings)
         panel = self._panel("memory")
-        panel.retitle("Memory in GiB: now, and each second from zero to full")
+        panel.retitle("Memory in use by all programs: now, and over time")
         panel.show(self._memory.draw(self.app.size.width - 4, self.app.size.height - 24))
         self._show_title()
         self.call_after_refresh(self._draw)

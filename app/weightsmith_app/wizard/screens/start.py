@@ -1,11 +1,11 @@
 """The screen that lists jobs and the partial outputs that they left. It comes first whenever there are any."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from pathlib import PurePath
-from typing import ClassVar
+from pathlib import Path, PurePath
+from typing import Any, ClassVar
 
 from textual.binding import Binding, BindingType
 
@@ -27,7 +27,7 @@ _STATES = {
     "cancelled": (WARY, "Enter reviews it; converting again goes on from the last finished layer."),
     "interrupted": (WARY, "Enter reviews it; converting again goes on from the last finished layer."),
 }
-_LONGEST_NAME, _LOG_LINES = 28, 20
+_LONGEST_NAME, _LOG_LINES = 33, 20
 
 
 class StartScreen(Menu):
@@ -39,6 +39,7 @@ class StartScreen(Menu):
     def __init__(self, access: HubAccess) -> None:
         super().__init__()
         self._access = access
+        self._leftovers: dict[Path, jobs.Leftover] = {}  # by their output
 
     def context(self) -> str:
         return "Jobs go on when their terminal closes, and resume where they stopped."
@@ -56,13 +57,21 @@ class StartScreen(Menu):
             ["Choose a model, say where it will be served, and get a checkpoint that fits there."],
         )
         recorded = sorted(jobs.list_jobs(), key=lambda job: (not job.is_alive, -job.facts["started"]))
-        return [new, *map(self._job_row, recorded), *map(self._leftover_row, jobs.leftovers())]
+        shown = [job for job in recorded if not any(_replaces(other, job) for other in recorded)]
+        self._leftovers = {leftover.output: leftover for leftover in jobs.leftovers()}
+        owned = [self._leftover_of(job) for job in shown]
+        unowned = (leftover for leftover in self._leftovers.values() if leftover not in owned)
+        return [new, *map(self._job_row, shown), *map(self._leftover_row, unowned)]
+
+    def _leftover_of(self, job: jobs.Job) -> jobs.Leftover | None:
+        leftover = self._leftovers.get(Path(job.facts["output"]))
+        return leftover if leftover and job.state != "done" else None
 
     def _job_row(self, job: jobs.Job) -> Choice:
         facts, ending = job.facts, job.ending
         state = ending.state if ending else "running"
         style, hint = _STATES[state]
-        what = f"comparing {facts['format']}" if job.formats else f"to {short_path(facts['output'])}"
+        what = f"comparing {facts['format']}" if job.formats else f"written to {short_path(facts['output'])}"
         explanation: list[Words] = [f"Job {job.id}{'' if job.is_here else ' on ' + facts['host']}, {what}"]
         hint = "Enter shows it." if job.formats else hint
         if ending and ending.report:
@@ -71,9 +80,11 @@ class StartScreen(Menu):
                 explanation.append(plain(quality.warning, BAD) if quality.warning else quality.verdict)
         elif ending and state == "failed":
             explanation.append(plain(ending.message, BAD))
+        if leftover := self._leftover_of(job):
+            explanation.append(f"Its finished layers take {size(leftover.size)} of the disk; x offers to delete them.")
         cells = (
             plain(state, style),
-            PurePath(facts["model"]).name[:_LONGEST_NAME],
+            _shortened(PurePath(facts["model"]).name),
             "comparison" if job.formats else facts["format"],
             _ago(facts["started"]),
         )
@@ -90,7 +101,7 @@ class StartScreen(Menu):
         )
         cells = (
             plain("partial", WARY),
-            leftover.output.name[:_LONGEST_NAME],
+            _shortened(leftover.output.name),
             f"{size(leftover.size)} left on the disk",
         )
         return Choice(cells, partial(self._confirm_clearing, leftover), [text], value=leftover)
@@ -121,9 +132,35 @@ class StartScreen(Menu):
         if isinstance(subject, jobs.Leftover):
             self._confirm_clearing(subject)
         elif isinstance(subject, jobs.Job):
-            forget = partial(self.later, "forget", subject.forget, lambda _: self.reload())
-            rows = [Choice(("Keep it",), lambda: None), Choice(("Forget it",), forget)]
-            self.pick("Forget this job?", "Its record and log go. Its output stays.", rows)
+            self._confirm_forgetting(subject)
+
+    def _confirm_forgetting(self, job: jobs.Job) -> None:
+        def forget(*first: Callable[[], Any]) -> None:
+            earlier = [other for other in jobs.list_jobs() if _replaces(job, other)]
+            for step in (*first, job.forget, *(other.forget for other in earlier)):
+                step()
+
+        def row(text: str, *first: Callable[[], Any]) -> Choice:
+            return Choice((text,), partial(self.later, "forget", partial(forget, *first), lambda _: self.reload()))
+
+        rows = [Choice(("Keep it",), lambda: None), row("Forget it")]
+        if leftover := self._leftover_of(job):
+            rows.append(row(f"Forget it, and delete its finished layers ({size(leftover.size)})", leftover.clear))
+        self.pick("Forget this job?", "Its record and log go. A finished model stays.", rows)
+
+
+def _replaces(later: jobs.Job, earlier: jobs.Job) -> bool:
+    """Tell whether a job resumed or repeated an earlier one, so that the list needs only the later."""
+    if not (later.facts["output"] == earlier.facts["output"] != ""):
+        return False
+    is_later = later.facts["started"] > earlier.facts["started"]
+    return is_later and not earlier.is_alive and (earlier.state != "done" or later.state == "done")
+
+
+def _shortened(name: str) -> str:
+    """Shorten a name in its middle, since names often differ only at their ends."""
+    half = _LONGEST_NAME // 2
+    return name if len(name) <= _LONGEST_NAME else f"{name[:half]}…{name[-half:]}"
 
 
 def _ago(moment: float) -> str:

@@ -25,8 +25,8 @@ CHAPTERS = ("Model", "Serving", "Format", "Calibration", "Review")
 
 
 def facts_of(model: frontend.Model) -> tuple[str, RenderableType]:
-
-    return "The model", as_table(model_rows(weightsmith.Inspection.of(model))[1:])
+    rows = dict(model_rows(weightsmith.Inspection.of(model))[1:]) | {"Family": model.family.title}
+    return "The model", as_table(list(rows.items()))
 
 
 class Step(Menu):
@@ -53,7 +53,7 @@ class Step(Menu):
         return plain(" > ", FAINT).join(names)
 
     def context(self) -> str:
-        return "  ·  ".join(value for _, value in self._answers())
+        return " · ".join(value for _, value in self._answers())
 
     def _answers(self) -> Iterator[tuple[str, str]]:
         if not (self.state.opened() and "model" in self.state.answered):

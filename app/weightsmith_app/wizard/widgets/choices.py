@@ -13,6 +13,7 @@ from textual.widgets.option_list import Option
 from ...drawing import ACCENT, BAD, FAINT, GOOD, Words, joined, plain, table_rows
 
 _TYPED_AHEAD = {"up": "cursor_up", "down": "cursor_down", "home": "first", "end": "last", "enter": "select"}
+_MARKS, _NARROWEST_CELL = 3, 16  # in columns
 
 
 @dataclass(frozen=True)
@@ -31,13 +32,17 @@ class Choice:
 
 
 class ChoiceList(OptionList):
-    """A list that marks its cursor in text. The cursor can reach unavailable rows, to show why they are so."""
+    """A list that marks its cursor in text, and wraps a row that is too long for it.
+
+    The cursor can reach unavailable rows, to show why they are so.
+    """
 
     def __init__(self) -> None:
         super().__init__(compact=True, markup=False)
         self.choices: Sequence[Choice] = ()
         self._rows: list[Text] = []
         self._marked: int | None = None
+        self._width = 0  # that the rows are wrapped to
         self._early_keys: list[str] = []
 
     def on_key(self, event: events.Key) -> None:
@@ -47,6 +52,10 @@ class ChoiceList(OptionList):
             event.stop()
 
     def on_resize(self) -> None:
+        if (width := self.size.width - _MARKS - 1) != self._width:  # the last column is the scrollbar's
+            self._width = width
+            for index in range(self.option_count):
+                self.replace_option_prompt_at_index(index, self._row(index))
         self.call_after_refresh(self.scroll_to_highlight)
 
     def replay_keys(self, *, is_wanted: bool) -> None:
@@ -69,13 +78,25 @@ class ChoiceList(OptionList):
         return joined("   ", top)
 
     def _row(self, index: int) -> Text:
-        choice, row, is_marked = self.choices[index], self._rows[index].copy(), index == self._marked
+        choice, row, is_marked = self.choices[index], self._wrapped(index), index == self._marked
         if not choice.act:
             return row
         if choice.problems and not is_marked:
             row.stylize(FAINT)
         mark = ("x", BAD) if choice.problems else ("*", f"bold {GOOD}") if choice.is_recommended else (" ", "")
         return joined((">" if is_marked else " ", f"bold {ACCENT}"), mark, " ", row)
+
+    def _wrapped(self, index: int) -> Text:
+        """Return a row, with what does not fit on further lines under its last cell."""
+        row = self._rows[index].copy()
+        if row.cell_len <= self._width or self._width < _NARROWEST_CELL:
+            return row
+        start = len(row) - len(plain(self.choices[index].cells[-1]))
+        if self._width - row[:start].cell_len < _NARROWEST_CELL:
+            start = 0
+        indent = row[:start].cell_len
+        pieces = row[start:].wrap(self.app.console, self._width - indent)
+        return row[:start] + Text("\n" + " " * (_MARKS + indent)).join(pieces)
 
     def watch_highlighted(self, highlighted: int | None) -> None:
         before, self._marked = self._marked, highlighted

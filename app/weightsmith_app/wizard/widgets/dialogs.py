@@ -98,10 +98,11 @@ class Ask(Dialog):
         *,
         is_path: bool = False,
         is_secret: bool = False,
+        refusal: str = "",
     ) -> None:
         super().__init__()
         self._title, self._words, self._accept, self._then, self._is_path = title, text, accept, then, is_path
-        self._field = Field(value, password=is_secret)
+        self._field, self._refusal = Field(value, password=is_secret), refusal
 
     def compose(self) -> ComposeResult:
         with Panel(self._title) as panel:
@@ -109,7 +110,7 @@ class Ask(Dialog):
             panel.border_subtitle = f"enter Accept  {complete}esc Close"
             yield Static(plain(self._words))
             yield self._field
-            yield Static(id="refusal")
+            yield Static(plain(self._refusal, BAD), id="refusal")
         if self._is_path:
             yield PathCompletion(self._field)
 

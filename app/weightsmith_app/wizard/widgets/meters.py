@@ -3,7 +3,9 @@
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from math import ceil
+from statistics import median
 
+from rich.console import Console
 from rich.text import Text
 
 from weightsmith.hardware import GIB, Memory
@@ -12,29 +14,38 @@ from ...drawing import ACCENT, BAD, FAINT, GOOD, WARY, Words, bar, columns, join
 from ...tracker import Tracker
 
 _LONGEST_HISTORY, _MOST_IN_ONE_COLUMN, _TALLEST_CHART = 240, 4, 4
+_STANDS_OUT = 2  # times the median layer's error
+_PURPOSES = {
+    "prepare": "reads the model's description",
+    "search": "finds which matrices need more bits",
+    "convert": "quantizes one layer after another",
+    "compare": "runs the model in each format",
+    "verify": "compares the result with the original",
+    "finish": "writes the report and the last files",
+}
 
 
 def stage_rows(tracker: Tracker, expected: Sequence[str], width: int, *, is_running: bool) -> Text:
+    """Draw a row for each stage. While the job runs, one of them is always marked as under way."""
     rows: list[Sequence[Words]] = []
-    states, length = {str(name): state for name, state in tracker.stages.items()}, max(width - 60, 16)
-    for name in dict.fromkeys([*(name for name in states if name not in expected[1:]), *expected]):
+    states, length = {str(name): state for name, state in tracker.stages.items()}, max(width - 64, 12)
+    names = list(dict.fromkeys([*(name for name in states if name not in expected[1:]), *expected, "finish"]))
+    now = plain("now" if is_running else "", f"bold {ACCENT}")
+    is_between = all(state.is_done for state in states.values())
+    upcoming = names[max(map(names.index, states), default=-1) + 1] if is_between else None
+    for name in names:
         if (state := states.get(name)) is None:
-            rows.append([plain(word, FAINT) for word in ("", name.capitalize(), "·" * length, "", "")])
-            continue
-        mark = plain("done", GOOD) if state.is_done else plain("now" if is_running else "", f"bold {ACCENT}")
-        filled = bar(state.fraction, length, GOOD if state.is_done else ACCENT)
-        rows.append(
-            (
-                mark,
-                state.title,
-                filled,
-                f"{state.fraction:.0%}",
-                state.status.removeprefix("done ") if is_running or state.is_done else state.last.detail,
-            )
-        )
-        if (batch := tracker.batch) and name != "download" and is_running and not state.is_done:
-            status = f"batch {batch.done} of {batch.total}, {batch.tokens_per_second:,.0f} tokens/s"
-            rows.append(("", plain("  layer", FAINT), bar(batch.done / batch.total, length, "blue"), "", status))
+            cells = (name.capitalize(), "·" * length, "", _PURPOSES.get(name, ""))
+            rows.append((now, *cells) if name == upcoming else ("", *(plain(cell, FAINT) for cell in cells)))
+        elif state.is_done:
+            rows.append((plain("done", GOOD), state.title, bar(1, length), "", state.status.removeprefix("done ")))
+        else:
+            share = min(state.fraction, 0.99)
+            status = state.status if is_running else state.last.detail
+            rows.append((now, state.title, bar(share, length, ACCENT), f"{share:.0%}", status))
+            if (batch := tracker.batch) and name != "download" and is_running:
+                status = f"batch {batch.done} of {batch.total}, {batch.tokens_per_second:,.0f} tokens/s"
+                rows.append(("", plain("  layer", FAINT), bar(batch.done / batch.total, length, "blue"), "", status))
     return lines(table_rows(rows, right=[3]))
 
 
@@ -66,30 +77,25 @@ class MemoryHistory:
             share, label = memory.used / memory.total, name.ljust(max(map(len, names)) + 1)
             style = BAD if share > 0.95 else WARY if share > 0.85 else GOOD
             figures = f" {memory.used / GIB:5.1f}/{memory.total / GIB:<4.{1 if memory.total < 100 * GIB else 0}f}"
-            figures += "" if is_brief else f" GiB, peak {self._peaks[memory.name] / GIB:5.1f}"
+            figures += "" if is_brief else f" GiB, most {self._peaks[memory.name] / GIB:5.1f}"
             now = joined(bar(share, 6 if is_brief else 10, style), " ")
             length = max(width - len(label) - len(now) - len(figures) - 1, 4)
             yield joined(label, now, columns(list(self._used[memory.name]), memory.total, length)[0], figures)
 
 
-def error_chart(errors: Mapping[str, float], width: int, height: int) -> Text:
-    """Draw a column for each layer's error, on a scale from zero to the worst."""
+def error_chart(errors: Mapping[str, float], width: int, height: int, console: Console) -> Text:
+    """Draw a column for each layer's error. Those of usual layers are half as tall as the chart."""
     if not errors:
-        return plain("It appears as each is finished.", FAINT)
-    worst, rows = max(errors, key=errors.__getitem__), min(max(height - 2, 1), _TALLEST_CHART)
-    latest = list(errors)[::-1][: max(height - rows - 1, 1)]
-    named = [("worst", worst), *(("" if index else "latest", name) for index, name in enumerate(latest))]
-    figures = [(plain(label, FAINT), f"{errors[name]:.2%}", layer_name(name)) for label, name in named]
-    return lines([*columns(list(errors.values()), errors[worst], width, rows), *table_rows(figures, right=[1])])
+        return plain("A bar appears as each layer is finished.", FAINT)
+    words = judged_errors(errors)
+    rows = min(max(height - len(words.wrap(console, max(width, 1))), 1), _TALLEST_CHART)
+    top = max(*errors.values(), _STANDS_OUT * median(errors.values()))
+    return lines([*columns(list(errors.values()), top, width, rows), words])
 
 
-def worst_layers(errors: Mapping[str, float], count: int, width: int) -> Text:
-    """Draw a bar for each of the layers with the most error, and one for the median to judge them by."""
-    ranked = [(layer_name(name), error) for name, error in sorted(errors.items(), key=lambda item: -item[1])]
-    shown = ranked if len(ranked) <= count else [*ranked[: count - 1], ("median", ranked[len(ranked) // 2][1])]
-    length, top = max(width - max(len(name) for name, _ in shown) - 11, 4), ranked[0][1] or 1
-    return lines(table_rows([(name, bar(e / top, length, ACCENT), f"{e:.2%}") for name, e in shown], right=[2]))
-
-
-def layer_name(name: str) -> str:
-    return name.partition(" of ")[0]
+def judged_errors(errors: Mapping[str, float]) -> Text:
+    """Say whether rounding changed any layer much more than the others, which is all that these figures can tell."""
+    worst, usual = max(errors, key=errors.__getitem__), median(errors.values())
+    if errors[worst] <= _STANDS_OUT * usual:
+        return joined(f"About {usual:.1%} each. ", ("None stands out, which is good.", GOOD))
+    return joined(f"About {usual:.1%} each, but ", (f"{errors[worst]:.1%} in {worst.partition(' of ')[0]}.", WARY))

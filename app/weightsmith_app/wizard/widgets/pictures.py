@@ -1,16 +1,18 @@
 """Draws an offer, which is a format with a layout: which layers go to which GPU, and what fills the fullest one."""
 
-from collections.abc import Iterable
-
 from rich.text import Text
 
-from weightsmith.frontend import Offer
+from weightsmith.frontend import FORMATS, Offer
 from weightsmith.wording import size
 
-from ...drawing import ACCENT, FAINT, GOOD, VERDICT_STYLES, Words, bar, joined, lines, plain, table_rows, verdict
+from ...drawing import ACCENT, FAINT, GOOD, joined, lines, plain, table_rows
 
 _MOST_GPUS_DRAWN = 16
-_PARTS = (("weights", "█", ACCENT), ("cache", "▓", "magenta"), ("reserve", "▒", "blue"))
+_PARTS = (
+    ("weights", "Weights", "█", ACCENT),
+    ("cache", "KV cache", "▓", "magenta"),
+    ("reserve", "The server itself", "▒", "blue"),
+)
 
 
 def recommended(reason: str) -> Text:
@@ -27,13 +29,19 @@ def brief(offer: Offer) -> str:
     )
 
 
-def memory_cells(offer: Offer, others: Iterable[Offer], width: int) -> list[Words]:
-    """Return a bar, a size and a verdict for the fullest GPU. With no GPU named, the bars compare the weights."""
-    stage, capacity, word = offer.footprint.fullest, offer.footprint.capacity, offer.footprint.verdict
-    if capacity and word:
-        return [bar(stage.total / capacity, width, VERDICT_STYLES[word]), size(stage.total), verdict(word)]
-    heaviest = max(other.footprint.fullest.weights for other in others if not other.problems)
-    return [bar(stage.weights / heaviest, width, ACCENT), size(stage.total), ""]
+def weight_bits(format: str) -> int:
+    scheme = FORMATS[format].scheme
+    return int(scheme.weights.element[-1]) if scheme else 16
+
+
+def memory_needed(offer: Offer) -> str:
+    """Say what fills the fullest GPU and whether that fits, as the rest of a sentence."""
+    stage, capacity = offer.footprint.fullest, offer.footprint.capacity
+    who = "the fullest GPU" if offer.recipe.pp > 1 else "each GPU" if offer.gpus > 1 else "the GPU"
+    share = f" of its {size(capacity)}" if capacity else ""
+    parts = f"{size(stage.weights)} for weights, {size(stage.cache)} for KV cache, {size(stage.reserve)} for the server"
+    ending = ("", " That leaves little to spare.", f" That is {size(abs(stage.total - (capacity or 0)))} too much.")
+    return f"{who} needs about {size(stage.total)}{share}: {parts}.{ending[offer.shortfall]}"
 
 
 def layer_map(offer: Offer, width: int, *, each_gpu: bool = False) -> Text:
@@ -58,10 +66,10 @@ def layer_map(offer: Offer, width: int, *, each_gpu: bool = False) -> Text:
 def memory_breakdown(offer: Offer, width: int) -> Text:
     stage, capacity = offer.footprint.fullest, offer.footprint.capacity
     scale, strip, rows = width / max(capacity or 0, stage.total), Text(), []
-    for name, mark, style in _PARTS:
+    for name, title, mark, style in _PARTS:
         amount = getattr(stage, name)
         strip.append(mark * min(max(round(amount * scale), 1), width - len(strip)), style)
-        rows.append((joined((mark, style), " ", "KV cache" if name == "cache" else name.capitalize()), size(amount)))
+        rows.append((joined((mark, style), " ", title), size(amount)))
     strip.append("·" * (width - len(strip)), FAINT)
     if capacity:
         room = capacity - stage.total
