@@ -61,7 +61,6 @@ if TYPE_CHECKING:
     )
     from .sources.model import Model
     from .sources.opening import open_model
-    from .verdict import Verdict
 
 __all__ = [
     "BUILTIN",
@@ -94,7 +93,6 @@ __all__ = [
     "Runtime",
     "Stage",
     "Tokens",
-    "Verdict",
     "absolute",
     "cache_bytes",
     "cached_models",
@@ -144,7 +142,6 @@ _HOMES = (
     *("planning.estimates.workload", "planning.measured", "planning.output.folder", "planning.plan"),
     *("planning.repack", "planning.resolve", "planning.runtimes.load", "planning.runtimes.support"),
     *("sources.model", "sources.opening", "data.dataset_rows"),
-    "verdict",
 )
 
 

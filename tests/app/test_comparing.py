@@ -43,7 +43,7 @@ def test_the_wizard_compares_the_ticked_formats_and_a_row_gives_its_recipe(llama
     monkeypatch.setattr(jobs, "start_detached", start_here)
 
     async def script(user):
-        await user.sees("Convert on")
+        await user.sees("Save the recipe only")
         await user.chooses("Format")
         await user.presses("m")
         for row in ("[x] FP8", "[x] NVFP4", "[x] INT4 AWQ", "[x] W4A8", "[x] INT8 SmoothQuant", "[ ] INT4 weights"):
@@ -61,7 +61,7 @@ def test_the_wizard_compares_the_ticked_formats_and_a_row_gives_its_recipe(llama
 
 def test_the_best_mix_that_fits_becomes_a_budget(tmp_path):
     async def script(user):
-        await user.sees("Convert on")
+        await user.sees("Save the recipe only")
         await user.chooses("Format")
         await user.chooses("Measured mix")
         await user.sees("is the best that fits these GPUs")

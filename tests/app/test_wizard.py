@@ -166,7 +166,7 @@ def test_ones_own_text_is_completed_checked_and_previewed(llama, tmp_path, monke
 
 def _at_review(script):
     async def arrives(user):
-        await user.sees("Ready to convert", "Convert on")
+        await user.sees("Ready to convert", "Save the recipe only")
         await script(user)
 
     return arrives

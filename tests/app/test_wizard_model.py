@@ -79,8 +79,8 @@ def test_a_hub_without_search_still_takes_a_whole_id(searchable_hub, llama):
     searchable_hub.repositories["acme/tiny"] = llama
 
     async def script(user):
-        await user.types("phi")
-        await user.sees("> microsoft/phi-4 on the Hub")
+        await user.types("olmo")
+        await user.sees("> allenai/Olmo-3-7B-Instruct on the Hub")
         await user.presses("ctrl+u")
         await user.answers("acme/tin")
         await user.sees("search does not answer", "the Hub does not have it", "Next:")

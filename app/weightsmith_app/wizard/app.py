@@ -17,7 +17,7 @@ from textual.binding import Binding, BindingType
 import weightsmith
 from weightsmith import HubAccess, jobs
 
-from .messages import Follow, Open, RecipeSaved, Resume, ShowComparison, ShowReport, StepName
+from .messages import Follow, Open, RecipeSaved, Resume, ShowComparison, ShowJobs, ShowReport, StepName, Use
 from .screens.model import ModelStep
 from .screens.page import Page
 from .screens.step import Step
@@ -142,11 +142,11 @@ class Wizard(App[None]):
         self.job, self._returns = None, [message.step]
         self._return()
 
-    def on_show_jobs(self) -> None:
+    def on_show_jobs(self, message: ShowJobs | None = None) -> None:
         from .screens.start import StartScreen
 
         self.job, self.has_jobs = None, True
-        self._show(StartScreen(self.state.access))
+        self._show(StartScreen(self.state.access, message.cursor if message else None))
 
     def on_follow(self, message: Follow) -> None:
         from .screens.run import RunScreen
@@ -158,6 +158,19 @@ class Wizard(App[None]):
         from .screens.report import ReportScreen
 
         self._show(ReportScreen(message.job, message.report, self.state.access))
+
+    def on_use(self, message: Use) -> None:
+        from .screens import benchmark, chat, push, serve
+
+        screens = {
+            "chat": chat.ChatScreen,
+            "test": benchmark.TestScreen,
+            "scores": benchmark.ScoresScreen,
+            "serve": serve.ServeScreen,
+            "push": push.PushScreen,
+            "upload": push.UploadScreen,
+        }
+        self._show(screens[message.name](message.checkpoint))
 
     def on_show_comparison(self, message: ShowComparison) -> None:
         from .screens.measure import ComparisonScreen

@@ -51,6 +51,7 @@ TERMS = {
     "Layer error": "How much rounding changed a layer. A few percent is usual; only one that stands out matters.",
     "KL": "How far the converted model's next-token odds are from the original's. 0 is identical; under 0.05 is close.",
     "Perplexity": "How surprised a model is by real text. Lower is better; what matters is the change.",
+    "Recovery": "The result's score on a test, in percent of the source's. 100% means that nothing was lost.",
     "Top-1": "How often both models would pick the same next token.",
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -29,6 +30,28 @@ StepName = Literal[
     "measure",
     "refine",
 ]
+UseName = Literal["chat", "test", "scores", "serve", "push", "upload"]
+
+
+@dataclass
+class Checkpoint:
+    """A finished output, and the answers that the user has given about testing and uploading it."""
+
+    report: weightsmith.Report
+    access: weightsmith.HubAccess
+    back: Callable[[], Message]  # leads to the screen that it was opened from
+    tasks: str = ""
+    task_folder: Path | None = None
+    limit: int | None = 200  # questions of each task
+    repository: str = ""
+    public: bool = False
+
+    def __post_init__(self) -> None:
+        self.repository = self.repository or self.folder.name
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.report.output)
 
 
 class Next(Message):
@@ -59,8 +82,11 @@ class Resume(Message):
     step: StepName = "review"
 
 
+@dataclass
 class ShowJobs(Message):
     """Show the list of jobs."""
+
+    cursor: Job | None = None
 
 
 @dataclass
@@ -77,6 +103,14 @@ class ShowReport(Message):
 
     job: Job
     report: weightsmith.Report
+
+
+@dataclass
+class Use(Message):
+    """Chat with a finished checkpoint, or test, serve or upload it."""
+
+    name: UseName
+    checkpoint: Checkpoint
 
 
 @dataclass

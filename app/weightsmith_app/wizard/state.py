@@ -37,6 +37,12 @@ def _of_another_model() -> dict[str, Any]:
     }
 
 
+def access_of(job: jobs.Job, access: weightsmith.HubAccess) -> weightsmith.HubAccess:
+    """Return the settings for the Hub, with the cache that the job used."""
+    cache_dir, offline = (job.facts.get(key) or getattr(access, key) for key in ("cache_dir", "offline"))
+    return replace(access, cache_dir=cache_dir, offline=offline)
+
+
 class WizardState:
     """The recipe that the answers so far have made, and the models that have been opened."""
 
@@ -57,9 +63,7 @@ class WizardState:
     def of_job(cls, job: jobs.Job, access: weightsmith.HubAccess) -> WizardState:
         """Rebuild the state that started a job, so that the job can be edited or resumed."""
         overwrite = bool(job.facts.get("overwrite")) and job.state != "done"
-        cache_dir, offline = (job.facts.get(key) or getattr(access, key) for key in ("cache_dir", "offline"))
-        access = replace(access, cache_dir=cache_dir, offline=offline)
-        return cls(weightsmith.load_recipe(job.recipe_path), access, overwrite=overwrite)
+        return cls(weightsmith.load_recipe(job.recipe_path), access_of(job, access), overwrite=overwrite)
 
     @property
     def name(self) -> str:

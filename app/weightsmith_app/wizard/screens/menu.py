@@ -1,16 +1,16 @@
 """The base class of the screens that show a list."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from rich.console import RenderableType
-from rich.text import Text
 from textual import on
 from textual.app import ComposeResult
 from textual.widget import Widget
 from textual.widgets import OptionList, Static
 
-from weightsmith import WeightsmithError
+from weightsmith import Refused, WeightsmithError
 
 from ...drawing import FAINT, Words, lines, plain
 from ..glossary import defined
@@ -83,7 +83,6 @@ class Menu(Page):
         self.list.styles.max_height = max(min(room, height - self._rows_for_warnings()), min(room, _FEWEST_ROWS), 2)
         self.set_class(height - self.ROWS_ELSEWHERE - len(self.list.choices) >= _ROOM_FOR_TERMS, "-roomy")
         self.call_after_refresh(self.list.scroll_to_highlight)
-        self.call_after_refresh(self._draw_explanation)
 
     def _rows_for_warnings(self) -> int:
         """Count the terminal rows that the list must leave, for any row's warnings to be read without scrolling."""
@@ -94,16 +93,7 @@ class Menu(Page):
     def explain(self, text: Sequence[Words], title: str = "") -> None:
         self.explanation, panel = text, self.query_one("#explanation", Explanation)
         panel.retitle(title)
-        panel.scroll_home(animate=False)
-        self._draw_explanation()
-
-    def _draw_explanation(self) -> None:
-        """Draw the explanation, with blank lines between its paragraphs if there is room."""
-        for panel in self.query(Explanation):
-            spaced = Text("\n\n").join(map(plain, self.explanation))
-            width, height = panel.content_size
-            has_room = len(spaced.wrap(self.app.console, max(width, 1))) <= height
-            panel.show(spaced if has_room else lines(self.explanation))
+        panel.explain(text)
 
     def show_detail(self, title: str, content: RenderableType) -> None:
         self.detail, panel = content, self.query_one("#detail", TextPanel)
@@ -145,6 +135,20 @@ class Menu(Page):
         shown = "" if value is None else str(value)
         settings.setdefault("then", self.reload)
         self.app.push_screen(Ask(title, text, shown, accept, **settings))
+
+    def ask_token(self, right: str, store: Callable[[str | None], Any]) -> None:
+        """Ask for a Hub token that has the right to "read" or to "write"."""
+
+        def accept(token: str) -> None:
+            if not re.fullmatch(r"[!-~]*", token):
+                raise Refused("A token has no spaces, and only ASCII letters.", "Paste it again.")
+            store(token or None)
+
+        text = (
+            f"Make one that may {right} at huggingface.co/settings/tokens, and paste it here. It is written nowhere; "
+            "'hf auth login' keeps one for good."
+        )
+        self.ask("Hub token", text, None, accept, is_secret=True)
 
     def pick(self, title: str, text: Words, choices: Sequence[Choice]) -> None:
         from ..widgets.dialogs import Pick

@@ -78,7 +78,7 @@ class ModelStep(Step):
 
     def keys(self) -> Keys:
         back = [("esc", "Back")] if self._can_go_back else []
-        return [("enter", "Choose"), *back, ("tab", "Fill in"), ("^t", "Hub token"), ("^o", "Options")]
+        return [("enter", "Choose"), *back, ("tab", "Fill in"), ("^t", "Token"), ("^o", "Options")]
 
     def on_mount(self) -> None:
         self._refill()
@@ -241,16 +241,10 @@ class ModelStep(Step):
         super().action_options()
 
     def action_token(self) -> None:
-        def accept(token: str) -> None:
-            if not re.fullmatch(r"[!-~]*", token):
-                raise Refused("A token has no spaces, and only ASCII letters.", "Paste it again.")
-            self.state.access = replace(self.state.access, token=token or None)
+        def store(token: str | None) -> None:
+            self.state.access = replace(self.state.access, token=token)
 
-        text = (
-            "Make one that may read at huggingface.co/settings/tokens, and paste it here. It is used until you leave, "
-            "and written nowhere; 'hf auth login' keeps one for good."
-        )
-        self.ask("Hub token", text, None, accept, is_secret=True)
+        self.ask_token("read", store)
 
 
 def _exists(*parts: str) -> bool:

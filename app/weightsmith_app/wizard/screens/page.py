@@ -26,7 +26,7 @@ WIDE = 118  # columns from which the pane at the side is shown
 def remarks(problems: Iterable[object] = (), warnings: Iterable[str] = ()) -> list[Text]:
     """Format problems and warnings as labelled lines."""
     return [
-        *(joined(("Cannot: ", f"bold {BAD}"), str(problem)) for problem in problems),
+        *(joined(("Problem: ", f"bold {BAD}"), str(problem)) for problem in problems),
         *(joined(("Warning: ", f"bold {WARY}"), warning) for warning in warnings),
     ]
 

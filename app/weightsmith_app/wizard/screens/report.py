@@ -1,6 +1,7 @@
 """The last screen. It says how good a finished checkpoint is, and offers to try, test, serve and publish it."""
 
-from pathlib import PurePath
+from functools import partial
+from pathlib import Path, PurePath
 from typing import ClassVar
 
 from rich.text import Text
@@ -8,18 +9,19 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, VerticalScroll
 
-from weightsmith import HubAccess, Quality, Refused, Report
-from weightsmith.frontend import Verdict
+from weightsmith import HubAccess, Quality, Refused, Report, Verdict
 from weightsmith.jobs import Job
 from weightsmith.wording import duration, size
 
 from ...drawing import ACCENT, FAINT, Words, bar, joined, lines, plain, short_path, table_rows
 from ...scoreboard import scored_text
 from ...summaries import as_table, mix_of, next_step, peak_memory
-from ..messages import Resume, ShowJobs
-from ..state import WizardState
+from ..messages import Checkpoint, Resume, ShowJobs, ShowReport, Use, UseName
+from ..state import WizardState, access_of
+from ..uses import USE_BINDINGS, use_rows
 from ..widgets.meters import judged_errors
 from ..widgets.panels import Keys, TextPanel
+from .benchmark import conclusion
 from .page import Page, remarks
 
 _GOOD_KL, _FAIR_KL = 0.05, 0.5
@@ -30,7 +32,11 @@ class ReportScreen(Page):
     NAME = "The converted model is ready"
     TERMS = ("Source, result", "Token (text)", "KL", "Perplexity", "Layer error", "Recipe")
     AUTO_FOCUS = "#report"
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("enter,q", "app.quit"), Binding("f", "other_format")]
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter,q", "app.quit"),
+        Binding("f", "other_format"),
+        *USE_BINDINGS,
+    ]
 
     def __init__(self, job: Job, report: Report, access: HubAccess) -> None:
         super().__init__()
@@ -53,7 +59,10 @@ class ReportScreen(Page):
                 yield TextPanel("Not measured", "'weightsmith verify DIR' compares it with its source.", classes="wary")
             if warnings := [text for text in report.warnings if not (quality and text == quality.warning)]:
                 yield TextPanel("Before you use it", lines(remarks(warnings=warnings)), classes="wary")
-            yield TextPanel("What next?", lines([_DECIDE, *self._offers()]))
+            yield TextPanel("Your tests", id="tests")
+            yield TextPanel(
+                "What next?", lines([_DECIDE, *use_rows(("f", "Format", "convert again, in another format"))])
+            )
             with Horizontal(classes="pair"):
                 yield TextPanel("Size of the weights", id="sizes")
                 yield TextPanel("What the job took", self._costs(), id="costs")
@@ -62,9 +71,14 @@ class ReportScreen(Page):
                 yield TextPanel(next_step(report).rstrip(":"), lines([plain(report.command, ACCENT), *loads]))
             yield TextPanel("More about it", as_table(self._details()))
 
-    def _offers(self) -> list[Text]:
-        rows = [("f", "Format", "convert again in another format")]
-        return table_rows([(plain(key, f"bold {ACCENT}"), plain(name, "bold"), what) for key, name, what in rows])
+    def on_mount(self) -> None:
+        # The folder's own report has the scores of later tests. If it is gone, the keys that need it say so.
+        self.background.run("tasks", partial(Report.load, Path(self._report.output)), self._show_tests, lambda _: None)
+
+    def _show_tests(self, stored: Report) -> None:
+        panel = self.query_one("#tests", TextPanel)
+        panel.show(lines(conclusion(name, score) for name, score in stored.tasks.items()))
+        panel.display = bool(stored.tasks)
 
     def _costs(self) -> Text:
         report = self._report
@@ -103,6 +117,10 @@ class ReportScreen(Page):
         ]
         self.query_one("#sizes", TextPanel).show(lines(table_rows(rows)))
 
+    def action_use(self, name: UseName) -> None:
+        back = partial(ShowReport, self._job, self._report)
+        self.go(Use(name, Checkpoint(self._report, access_of(self._job, self._access), back)))
+
     def action_other_format(self) -> None:
         try:
             self.go(Resume(WizardState.of_job(self._job, self._access), "format"))
@@ -110,7 +128,7 @@ class ReportScreen(Page):
             self.refuse(error)
 
     def action_back(self) -> None:
-        self.go(ShowJobs())
+        self.go(ShowJobs(self._job))
 
 
 def _judgement(verdict: Verdict, quality: Quality) -> Text:

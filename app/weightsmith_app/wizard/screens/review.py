@@ -156,6 +156,25 @@ class ReviewStep(Step):
             return Choice((label, value), act, [*text, plain(_CHANGE, FAINT)])
 
         yield row("Model", short_path(recipe.model), "model", f"{model.family.title}, {size(model.size)}.")
+        replaces = ", replacing what is there" if self.state.overwrite and plan.output.exists() else ""
+        yield row(
+            "Output", short_path(plan.output) + replaces, partial(self._ask_output, plan.output), str(plan.output)
+        )
+        sizes = f", {size_change(plan)}" if plan.layout else ""
+        share = f", {plan.quantized_share:.0%} quantized" if plan.layout else ""
+        yield row("Format", offer.title + sizes + share, "format")
+        if MethodStep.applies(self.state):
+            yield row("Method", recipe.method or "", "method")
+        if refinements := [*(["zero points"] if recipe.zero_point else []), *recipe.layer_format]:
+            yield row("Refinements", ", ".join(refinements), "refine")
+        if CalibrationStep.applies(self.state):
+            settings = recipe.calibration
+            amount = f", {settings.samples} x {settings.length} tokens" if settings.length else ""
+            yield row(
+                "Calibration",
+                ("the built-in text" if settings.data == BUILTIN else short_path(settings.data)) + amount,
+                "calibration",
+            )
         native = f", as {model.family.native.title}" if recipe.native and model.family.native else ""
         runtime = RUNTIMES[plan.runtime].title if plan.runtime else "none known"
         yield row("Runtime", f"{runtime}{native}", "runtime", f"The files are laid out as '{recipe.target}'.")
@@ -168,25 +187,6 @@ class ReviewStep(Step):
             total, memory = size(offer.footprint.fullest.total), [f"To serve it, {memory_needed(offer)}"]
             layout = joined(f"{offer.layout}, {total} on each GPU  ", verdict(offer.footprint.verdict))
         yield row("Split", layout, "layout", *memory)
-        sizes = f", {size_change(plan)}" if plan.layout else ""
-        share = f", {plan.quantized_share:.0%} quantized" if plan.layout else ""
-        yield row("Format", offer.title + sizes + share, "format")
-        if MethodStep.applies(self.state):
-            yield row("Method", recipe.method or "", "method")
-        refinements = [*(["zero points"] if recipe.zero_point else []), *recipe.layer_format]
-        yield row("Refinements", ", ".join(refinements) or plain("none", FAINT), "refine")
-        if CalibrationStep.applies(self.state):
-            settings = recipe.calibration
-            amount = f", {settings.samples} x {settings.length} tokens" if settings.length else ""
-            yield row(
-                "Calibration",
-                ("the built-in text" if settings.data == BUILTIN else short_path(settings.data)) + amount,
-                "calibration",
-            )
-        replaces = ", replacing what is there" if self.state.overwrite and plan.output.exists() else ""
-        yield row(
-            "Output", short_path(plan.output) + replaces, partial(self._ask_output, plan.output), str(plan.output)
-        )
         yield row("Convert on", readiness.device if readiness else recipe.device or "default", self._pick_device)
         shown = (*_IN_OTHER_ROWS, *(["--method"] if MethodStep.applies(self.state) else []))
         others = (setting for setting in settings_of(self.state) if setting.is_set and setting.flag not in shown)

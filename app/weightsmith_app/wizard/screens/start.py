@@ -14,8 +14,9 @@ from weightsmith import HubAccess, Refused, jobs
 from weightsmith.wording import size
 
 from ...drawing import ACCENT, BAD, FAINT, GOOD, WARY, Words, lines, plain, short_path
-from ..messages import Follow, NewConversion, Resume
-from ..state import WizardState
+from ..messages import Checkpoint, Follow, NewConversion, Resume, ShowJobs, Use, UseName
+from ..state import WizardState, access_of
+from ..uses import USE_BINDINGS, use_rows
 from ..widgets.choices import Choice
 from ..widgets.panels import Keys
 from .menu import Menu
@@ -33,12 +34,13 @@ _LONGEST_NAME, _LOG_LINES = 33, 20
 class StartScreen(Menu):
     NAME = "Jobs"
     QUESTION = "Start a new conversion, or come back to one?"
+    ROWS_ELSEWHERE = 15
     TERMS = ("Job", "Detach", "Partial output", "Recipe")
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("e", "edit"), Binding("x,delete", "remove")]
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("e", "edit"), Binding("x,delete", "remove"), *USE_BINDINGS]
 
-    def __init__(self, access: HubAccess) -> None:
+    def __init__(self, access: HubAccess, cursor: jobs.Job | None = None) -> None:
         super().__init__()
-        self._access = access
+        self._access, self._cursor = access, cursor
         self._leftovers: dict[Path, jobs.Leftover] = {}  # by their output
 
     def context(self) -> str:
@@ -74,10 +76,10 @@ class StartScreen(Menu):
         what = f"comparing {facts['format']}" if job.formats else f"written to {short_path(facts['output'])}"
         explanation: list[Words] = [f"Job {job.id}{'' if job.is_here else ' on ' + facts['host']}, {what}"]
         hint = "Enter shows it." if job.formats else hint
-        if ending and ending.report:
-            with suppress(ValueError):  # it was not verified, or another version wrote the report
-                quality = weightsmith.Quality.model_validate(ending.report.get("quality"))
+        if report := _report_of(job):
+            if quality := report.quality:
                 explanation.append(plain(quality.warning, BAD) if quality.warning else quality.verdict)
+            explanation.insert(0, lines(use_rows()))
         elif ending and state == "failed":
             explanation.append(plain(ending.message, BAD))
         if leftover := self._leftover_of(job):
@@ -92,7 +94,9 @@ class StartScreen(Menu):
         detail = ("The end of its log", lines(tail)) if tail else None
         resumes = state in ("cancelled", "interrupted") and not job.formats
         act = partial(self._edit, job) if resumes else partial(self.go, Follow(job))
-        return Choice(cells, act, [*explanation, plain(hint, FAINT)], detail=detail, value=job)
+        return Choice(
+            cells, act, [*explanation, plain(hint, FAINT)], detail=detail, is_default=job == self._cursor, value=job
+        )
 
     def _leftover_row(self, leftover: jobs.Leftover) -> Choice:
         text = (
@@ -123,6 +127,11 @@ class StartScreen(Menu):
         except Refused as error:
             self.refuse(error)
 
+    def action_use(self, name: UseName) -> None:
+        job = self.list.current and self.list.current.value
+        if isinstance(job, jobs.Job) and (report := _report_of(job)):
+            self.go(Use(name, Checkpoint(report, access_of(job, self._access), partial(ShowJobs, job))))
+
     def action_edit(self) -> None:
         if self.list.current and isinstance(job := self.list.current.value, jobs.Job):
             self._edit(job)
@@ -147,6 +156,13 @@ class StartScreen(Menu):
         if leftover := self._leftover_of(job):
             rows.append(row(f"Forget it, and delete its finished layers ({size(leftover.size)})", leftover.clear))
         self.pick("Forget this job?", "Its record and log go. A finished model stays.", rows)
+
+
+def _report_of(job: jobs.Job) -> weightsmith.Report | None:
+    with suppress(ValueError):  # another version wrote it
+        if (ending := job.ending) and ending.report:
+            return weightsmith.Report.model_validate(ending.report)
+    return None
 
 
 def _replaces(later: jobs.Job, earlier: jobs.Job) -> bool:

@@ -12,7 +12,7 @@ from textual.widgets import Input, Static
 
 from weightsmith.wording import printable
 
-from ...drawing import ACCENT, joined
+from ...drawing import ACCENT, Words, joined, lines, plain
 
 Keys = Sequence[tuple[str, str]]
 
@@ -52,6 +52,20 @@ class TextPanel(Panel):
 
 
 class Explanation(TextPanel):
+    """A panel of paragraphs, with blank lines between them if there is room."""
+
+    _paragraphs: Sequence[Words] = ()
+
+    def explain(self, paragraphs: Sequence[Words]) -> None:
+        self._paragraphs = paragraphs
+        self.scroll_home(animate=False)
+        self.on_resize()
+
+    def on_resize(self) -> None:
+        spaced, (width, height) = Text("\n\n").join(map(plain, self._paragraphs)), self.content_size
+        has_room = len(spaced.wrap(self.app.console, max(width - 1, 1))) <= height  # less a scrollbar's column
+        self.show(spaced if has_room else lines(self._paragraphs))
+
     def watch_show_vertical_scrollbar(self, is_shown: bool) -> None:
         self.border_subtitle = "f1 shows the rest" if is_shown else None
 
