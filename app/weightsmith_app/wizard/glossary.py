@@ -31,8 +31,8 @@ TERMS = {
     "FP8, FP4, INT8, INT4": "Floats or integers, of 8 or 4 bits. Models are published in 16. W4A8 has 4-bit weights "
     "and 8-bit activations; MXFP8 and NVFP4 give each small block of numbers a scale of its own.",
     "AWQ": "Activation-aware quantization. It sees from sample text which weights matter most, and protects those.",
-    "GPTQ": "Rounds the weights a column at a time, and adjusts the rest to make up for each error. weightsmith does "
-    "both GPTQ and AWQ for INT4 AWQ, W4A8 and NVFP4, and GPTQ after SmoothQuant.",
+    "GPTQ": "Rounds the weights a column at a time, and adjusts the rest to make up for each error.",
+    "Fisher": "GPTQ that first measures which weights matter most to the model's answers, and rounds those best.",
     "SmoothQuant": "Moves the outliers of the activations into the weights, so that both fit 8-bit integers.",
     "Loss": "How far the answers drift from the original's. The list gives the usual loss; m measures your model's.",
     "Speed": "How fast it is served, beside the original. It comes from published figures, and is not measured here.",

@@ -5,7 +5,7 @@ from functools import partial
 
 from weightsmith.frontend import FORMATS, METHODS, kept_format, make_plan
 
-from ...drawing import FAINT, Words, plain
+from ...drawing import FAINT, plain
 from ..messages import Open
 from ..state import WizardState
 from ..timing import job_time, where_timed
@@ -22,7 +22,7 @@ _WHAT = (
 class MethodStep(Step):
     NAME, PLACE = "Format", "2/2"
     QUESTION = "Which method should round the weights?"
-    TERMS = ("GPTQ", "AWQ", "Calibration", "Loss")
+    TERMS = ("Fisher", "GPTQ", "AWQ", "Calibration", "Loss")
 
     @classmethod
     def applies(cls, state: WizardState) -> bool:
@@ -41,18 +41,19 @@ class MethodStep(Step):
             partial(self.go, Open("refine")),
             ["Add zero points, or give some parts of the model another format."],
         )
-        return [*(self._choice(name, is_best=name == methods[0]) for name in methods), refine]
+        return [*map(self._choice, methods), refine]
 
-    def _choice(self, name: str, *, is_best: bool) -> Choice:
+    def _choice(self, name: str) -> Choice:
         recipe, method = self.state.recipe, METHODS[name]
         plan = make_plan(recipe.changed(method=name, output=None), self.state.model)
-        advice: list[Words] = [recommended("It loses the least of these methods.")] if is_best else []
+        best = FORMATS[recipe.format].methods[0]
+        advice = recommended("It loses the least of these methods.") if name == best else f"It loses more than {best}."
         return Choice(
             (name, job_time(plan.recipe, plan.model) if plan.layout else "", method.title),
             partial(self.answer, method=name),
-            [*advice, _WHAT, plain(where_timed(recipe), FAINT)],
+            [advice, _WHAT, plain(where_timed(recipe), FAINT)],
             # A problem with the calibration text is for the next step to show.
             () if plan.layout else plan.problems,
             is_default=name == recipe.method,
-            is_recommended=is_best,
+            is_recommended=name == best,
         )

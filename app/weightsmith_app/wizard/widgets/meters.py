@@ -16,8 +16,9 @@ from ...tracker import Tracker
 _LONGEST_HISTORY, _MOST_IN_ONE_COLUMN, _TALLEST_CHART = 240, 4, 4
 _STANDS_OUT = 2  # times the median layer's error
 _PURPOSES = {
-    "prepare": "reads the model's description",
+    "prepare": "reads the model and loads libraries",
     "search": "finds which matrices need more bits",
+    "gradients": "finds which weights matter most",
     "convert": "quantizes one layer after another",
     "compare": "runs the model in each format",
     "verify": "compares the result with the original",
@@ -29,7 +30,8 @@ def stage_rows(tracker: Tracker, expected: Sequence[str], width: int, *, is_runn
     """Draw a row for each stage. While the job runs, one of them is always marked as under way."""
     rows: list[Sequence[Words]] = []
     states, length = {str(name): state for name, state in tracker.stages.items()}, max(width - 64, 12)
-    names = list(dict.fromkeys([*(name for name in states if name not in expected[1:]), *expected, "finish"]))
+    first = [name for name in ("prepare", "download") if name in states]
+    names = list(dict.fromkeys([*first, *states, *expected, "finish"]))
     now = plain("now" if is_running else "", f"bold {ACCENT}")
     is_between = all(state.is_done for state in states.values())
     upcoming = names[max(map(names.index, states), default=-1) + 1] if is_between else None
@@ -46,7 +48,9 @@ def stage_rows(tracker: Tracker, expected: Sequence[str], width: int, *, is_runn
             if (batch := tracker.batch) and name != "download" and is_running:
                 status = f"batch {batch.done} of {batch.total}, {batch.tokens_per_second:,.0f} tokens/s"
                 rows.append(("", plain("  layer", FAINT), bar(batch.done / batch.total, length, "blue"), "", status))
-    return lines(table_rows(rows, right=[3]))
+    busy = [name for name, state in states.items() if is_running and not state.is_done and name in _PURPOSES]
+    purpose = [plain(f"The job now {_PURPOSES[name]}.", FAINT) for name in busy[-1:]]
+    return lines([*table_rows(rows, right=[3]), *purpose])
 
 
 class MemoryHistory:
