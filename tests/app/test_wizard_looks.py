@@ -11,6 +11,7 @@ from support.simulated import GIB, RecordedJob, example_report, install_gpus
 from weightsmith import HubAccess, Recipe
 from weightsmith.events import Ended
 from weightsmith.planning.estimates import machine
+from weightsmith.planning.estimates.duration import Duration
 from weightsmith.planning.estimates.workload import Workload
 from weightsmith_app.wizard import timing
 from weightsmith_app.wizard.app import ORDER, Wizard, step_class
@@ -24,7 +25,7 @@ sizes = pytest.mark.parametrize("size", [SMALL, LARGE], ids=["small", "large"])
 def _steady_machine(bare_machine, monkeypatch):
     """Nothing that differs between machines, or that a better estimate would change, reaches a picture."""
     install_gpus(monkeypatch)[0] = 14 * GIB
-    workload = Workload(ram_bytes=9 * GIB, gpu_bytes=14 * GIB, seconds=840)
+    workload = Workload(ram_bytes=9 * GIB, gpu_bytes=14 * GIB, duration=Duration(840, 0, (), 0))
     for module in (machine, timing):
         monkeypatch.setattr(module, "estimate_workload", lambda *arguments, **settings: workload)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=900 * GIB))

@@ -85,7 +85,7 @@ def test_a_running_job_always_has_a_stage_under_way_and_never_shows_100_percent(
     async def script(user):
         await user.sees("now Convert")
         record.tells(Progress("convert", 999, 1000, "head"))
-        await user.sees("99% head")
+        await user.sees("■· 99% output layer")
         record.tells(Progress("convert", 1000, 1000), Progress("verify", 4, 4))
         await user.sees("done Verify", "now Finish")
         assert "100%" not in user.text

@@ -71,6 +71,12 @@ def test_a_chat_shows_both_answers_with_their_first_difference_and_survives_a_re
         assert "".join(user.rows).count("»") >= 2
         await user.answers("sea " * 200)
         await user.sees("the model reads at most 64", "Ready for your question")
+        await user.presses("ctrl+u")
+        children()[0].suspend()  # or it would finish before the key
+        await user.answers("the river")
+        await user.presses("escape")
+        children()[0].resume()
+        await user.sees("You stopped these answers")
         await user.presses("ctrl+n")
         assert "You:" not in user.text
         children()[0].kill()

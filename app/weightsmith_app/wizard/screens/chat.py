@@ -45,6 +45,7 @@ class ChatScreen(TaskScreen):
         self._turns: list[Answers] = []
         self._refusal: list[Text] = []
         self._is_loaded = self._is_answering = self._is_stopping = False
+        self._follows_the_end = True
         self.explanation = [_HOW]
 
     def main(self) -> ComposeResult:
@@ -78,6 +79,7 @@ class ChatScreen(TaskScreen):
         self.child.send(Say("prompt", prompt))
         self._turns.append(Answers(prompt))
         self._field.value, self._refusal, self._is_answering = "", [], True
+        self._follows_the_end = True
         self.redraw()
 
     def take(self, value: object) -> None:
@@ -104,9 +106,12 @@ class ChatScreen(TaskScreen):
         elif not self._is_loaded:
             parts += ["", self.progress()]
         state = "Answering ..." if self._is_answering else "Ready for your question"
-        self._panel.retitle("Stopped" if self.problems else state if self._is_loaded else "Loading")
+        # The columns' own headings scroll out of view with a long answer.
+        title = "The source answers on the left, and the result on the right"
+        self._panel.retitle(title, "Stopped" if self.problems else state if self._is_loaded else "Loading")
         self._panel.show(Group(*parts))
-        self._panel.scroll_end(animate=False)
+        if self._follows_the_end or self.problems:
+            self._panel.scroll_end(animate=False)
 
     def _side_by_side(self, answers: Answers) -> Table:
         table = Table(box=None, expand=True, pad_edge=False, padding=(0, 1), header_style="underline")
@@ -116,6 +121,7 @@ class ChatScreen(TaskScreen):
         return table
 
     def action_scroll_answers(self, direction: int) -> None:
+        self._follows_the_end = self._panel.scroll_y + 3 * direction >= self._panel.max_scroll_y
         self._panel.scroll_relative(y=3 * direction, animate=False)
 
     def action_reset(self) -> None:

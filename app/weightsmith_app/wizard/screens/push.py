@@ -74,7 +74,8 @@ class PushScreen(Menu):
         return Choice((title, _amount(upload)), partial(self._confirm, upload), [listing])
 
     def _confirm(self, upload: Upload) -> None:
-        text = f"{_amount(upload)}, would go to {upload.repository}. It will be {_audience(public=upload.public)}."
+        place = upload.repository if "/" in upload.repository else f"{upload.repository} in your own account"
+        text = f"{_amount(upload)}, would go to {place}. It will be {_audience(public=upload.public)}."
         send = partial(self.go, Use("upload", self._checkpoint))
         self.pick("Send it now?", text, [Choice(("No, go back",), lambda: None), Choice(("Yes, upload it",), send)])
 

@@ -47,6 +47,7 @@ from .options import settings_of
 from .step import Step
 
 _CHANGE = "Enter changes it, and comes back here."
+_QUANTIZED = "The size of the weights before and after, and the share of them that gets fewer bits."
 _SAVE = "Save the recipe only"
 _IN_OTHER_ROWS = ("--kv-cache", "--zero-point", "--layer-format")
 
@@ -162,7 +163,7 @@ class ReviewStep(Step):
         )
         sizes = f", {size_change(plan)}" if plan.layout else ""
         share = f", {plan.quantized_share:.0%} quantized" if plan.layout else ""
-        yield row("Format", offer.title + sizes + share, "format")
+        yield row("Format", offer.title + sizes + share, "format", _QUANTIZED)
         if MethodStep.applies(self.state):
             yield row("Method", recipe.method or "", "method")
         if refinements := [*(["zero points"] if recipe.zero_point else []), *recipe.layer_format]:

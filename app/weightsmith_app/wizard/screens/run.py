@@ -25,7 +25,7 @@ from ..messages import Resume, ShowComparison, ShowJobs, ShowReport
 from ..state import WizardState
 from ..widgets.choices import Choice
 from ..widgets.dialogs import Pick
-from ..widgets.meters import MemoryHistory, error_chart, stage_rows
+from ..widgets.meters import MemoryHistory, error_chart, in_plain_words, stage_rows
 from ..widgets.panels import Keys, TextPanel
 from .page import Page
 
@@ -127,7 +127,7 @@ class RunScreen(Page):
         elif isinstance(event, Notice):
             self._log.append(plain(event.text, WARY if event.warning else ""))
         elif isinstance(event, Progress) and state:
-            what = "done" if state.is_done else "" if event.stage == "download" else event.detail
+            what = "done" if state.is_done else "" if event.stage == "download" else in_plain_words(event.detail)
             if self._logged != (event.stage, what):
                 self._logged = (event.stage, what)
                 moment = duration(max(event.at - self._job.facts["started"], 0))

@@ -7,11 +7,12 @@ from rich.text import Text
 from weightsmith import Notice, Problem, Progress, WeightsmithError
 from weightsmith.wording import duration
 
-from ...drawing import ACCENT, FAINT, WARY, bar, joined, plain, short_path
+from ...drawing import FAINT, WARY, joined, plain, short_path
 from ...tracker import StageState, Tracker
 from ..child import Child
 from ..child_tasks import Finished, Task, Trouble
 from ..messages import Checkpoint
+from ..widgets.meters import in_plain_words, unfinished
 from .page import Page
 
 _SECONDS_BETWEEN_DRAWINGS = 0.25
@@ -93,9 +94,11 @@ class TaskScreen(Page):
         stage, elapsed = self._stage, (f"  {duration(time.monotonic() - self._started)} so far", FAINT)
         if stage is None or stage.is_done:
             return joined(("Working ..." if stage else "Getting ready ...", "bold"), elapsed)
-        doing, share = (_DOING.get(stage.last.stage, stage.title), "bold"), min(stage.fraction, 0.99)
-        amount = joined("  ", bar(share, 20, ACCENT), f" {share:.0%}") if stage.last.total > 1 else " ..."
-        return joined(doing, amount, elapsed, "\n", stage.status)
+        filled, share = unfinished(stage.fraction, 20)
+        amount = joined("  ", filled, " ", share) if stage.last.total > 1 else " ..."
+        # A file's name and a server's log are shown as they are.
+        status = stage.status if stage.last.stage in ("start", "upload") else in_plain_words(stage.status)
+        return joined((_DOING.get(stage.last.stage, stage.title), "bold"), amount, elapsed, "\n", status)
 
     def refuse(self, error: WeightsmithError) -> None:
         self.problems = error.problems

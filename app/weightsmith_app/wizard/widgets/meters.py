@@ -1,5 +1,6 @@
 """The charts of a running job: its stages, its memory over time, and the quantization error of each layer."""
 
+import re
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from math import ceil
@@ -26,6 +27,16 @@ _PURPOSES = {
 }
 
 
+def unfinished(fraction: float, length: int) -> tuple[Text, str]:
+    """Return a bar and a percentage for work that goes on, so neither is rounded up to full."""
+    return bar(min(fraction, (length - 1) / length), length, ACCENT), f"{min(fraction, 0.99):.0%}"
+
+
+def in_plain_words(status: str) -> str:
+    """Rename the first and the last block of a model, whose own names tell a newcomer nothing."""
+    return re.sub(r"\bhead\b", "output layer", re.sub(r"\bembeddings\b", "input layer", status))
+
+
 def stage_rows(tracker: Tracker, expected: Sequence[str], width: int, *, is_running: bool) -> Text:
     """Draw a row for each stage. While the job runs, one of them is always marked as under way."""
     rows: list[Sequence[Words]] = []
@@ -42,9 +53,8 @@ def stage_rows(tracker: Tracker, expected: Sequence[str], width: int, *, is_runn
         elif state.is_done:
             rows.append((plain("done", GOOD), state.title, bar(1, length), "", state.status.removeprefix("done ")))
         else:
-            share = min(state.fraction, 0.99)
-            status = state.status if is_running else state.last.detail
-            rows.append((now, state.title, bar(share, length, ACCENT), f"{share:.0%}", status))
+            status = in_plain_words(state.status if is_running else state.last.detail)
+            rows.append((now, state.title, *unfinished(state.fraction, length), status))
             if (batch := tracker.batch) and name != "download" and is_running:
                 status = f"batch {batch.done} of {batch.total}, {batch.tokens_per_second:,.0f} tokens/s"
                 rows.append(("", plain("  layer", FAINT), bar(batch.done / batch.total, length, "blue"), "", status))
