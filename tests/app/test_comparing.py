@@ -64,7 +64,7 @@ def test_the_best_mix_that_fits_becomes_a_budget(tmp_path):
         await user.sees("Save the recipe only")
         await user.chooses("Format")
         await user.chooses("Measured mix")
-        await user.sees("is the best that fits these GPUs")
+        await user.sees("GiB fits these GPUs")
         await user.answers("1GiB")
         await user.sees("at the least")
         await user.presses("escape", "enter", "enter")

@@ -12,7 +12,6 @@ from textual.binding import Binding, BindingType
 from textual.widgets import Input
 
 from weightsmith import Answers
-from weightsmith.frontend import DEFAULT_ANSWER_TOKENS
 
 from ...drawing import ACCENT, FAINT, GOOD, WARY, joined, lines, plain
 from .. import child_tasks
@@ -88,7 +87,8 @@ class ChatScreen(TaskScreen):
         elif isinstance(value, Trouble):
             self._refusal = remarks(value.problems)
             prompt = self._turns.pop().prompt
-            self._field.value = self._field.value or prompt
+            if not self._field.value:
+                self._field.insert_text_at_cursor(prompt)
         elif isinstance(value, Ready):
             if self._is_loaded:
                 self._is_answering = self._is_stopping = False
@@ -145,7 +145,7 @@ def _marked(text: str, place: int | None) -> Text:
 def _remark(answers: Answers) -> Text:
     if not answers.is_finished:
         return plain("You stopped these answers, so the models forget this question.", FAINT)
-    cut = (f" Answers are cut off at {DEFAULT_ANSWER_TOKENS} tokens." if answers.was_cut else "", FAINT)
+    cut = (" A long answer is cut short." if answers.was_cut else "", FAINT)
     if answers.first_difference is None:
         return joined(("The answers are the same, word for word.", GOOD), cut)
     advice = " marks the first difference. Other wording is normal: judge whether the result's answer is as good."

@@ -25,6 +25,7 @@ from .step import Step
 
 _MIX = "The job measures each matrix, and gives more bits to those that suffer most, within a size that you set."
 _SPEEDS = {"same": "as fast", "fastest": "much faster"}
+_LOSSES = {word: rank for rank, word in enumerate(("none", "tiny", "small", "medium", "large"))}
 _PLOT_WIDTH = 23
 _SCALES_SHARE = 0.08  # of the 16-bit size: more than any format's scales take
 
@@ -64,7 +65,9 @@ class FormatStep(Step):
         best = adviser.recommended_format()
         wanted = self.state.recipe if "format" in self.state.answered or not best else best.offer.recipe
         stuck = [str(p) for p in share_problems(adviser.model.architecture, adviser.recipe.changed(format="fp8"))]
-        offers = sorted(adviser.formats(), key=lambda offer: (offer.tradeoff.kl is None, offer.tradeoff.kl))
+        offers = sorted(
+            adviser.formats(), key=lambda offer: (_LOSSES.get(offer.tradeoff.loss, 0), offer.tradeoff.kl or 0)
+        )
         rows = [self._choice(offer, best, stuck, is_default=offer.recipe.format == wanted.format) for offer in offers]
         rows = sorted([*rows, self._mix_choice(adviser)], key=lambda row: bool(row.problems))
         letters = iter(ascii_uppercase)
@@ -175,7 +178,7 @@ def _budget_advice(mixing: Mixing) -> str:
         return f"{span} None of them fits these GPUs with room."
     if mixing.fitting >= mixing.most:
         return f"{span} All of them fit these GPUs."
-    return f"{size(mixing.fitting)} is the best that fits these GPUs at this context length. {span}"
+    return f"{span} Up to {size(mixing.fitting)} fits these GPUs."
 
 
 def _typable(budget: int | None) -> str:

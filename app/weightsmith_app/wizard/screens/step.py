@@ -66,7 +66,7 @@ class Step(Menu):
         if recipe.gpu:
             yield "GPU", recipe.gpu
         if "tp" in answered:
-            yield "Layout", f"TP {recipe.tp} x PP {recipe.pp}"
+            yield "Split", f"TP {recipe.tp} x PP {recipe.pp}"
         if "format" in answered:
             yield "Format", frontend.title_of(recipe.format)
 

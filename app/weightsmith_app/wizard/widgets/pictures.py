@@ -56,7 +56,7 @@ def layer_map(offer: Offer, width: int, *, each_gpu: bool = False) -> Text:
         if each_gpu:
             rows += [(f"GPU {gpu}", strip, span, f"{gpu % tp + 1}/{tp}" if tp > 1 else "") for gpu in gpus]
         else:
-            share = f", each GPU has 1/{tp} of each" if tp > 1 else ", whole"
+            share = f", each cut into {tp} slices" if tp > 1 else ", whole"
             label = f"GPU {gpus[0]}-{gpus[-1]}" if tp > 1 else f"GPU {gpus[0]}"
             rows.append((label, strip, f"layers {span}{share}", ""))
     top = [[plain(word, FAINT) for word in ("", "Layers", "", "Slice" if tp > 1 else "")]] if each_gpu else []
