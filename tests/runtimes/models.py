@@ -1,26 +1,17 @@
 """The tiny models that the runtimes load. A new model type is one row of `MODELS`."""
 
-import string
-
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
 from support import families
 from support.checkpoints import read_json
-from support.models import edit_config
+from support.current_models import save_current
+from support.models import character_tokenizer, edit_config
 
 # Wide enough that every format's groups and kernels divide each of two GPUs' shares.
 WIDE = families.COMMON | {"hidden_size": 256, "intermediate_size": 512, "num_key_value_heads": 2}
 EXPERTS = WIDE | {"moe_intermediate_size": 512, "num_experts": 4, "num_experts_per_tok": 2}
 CONFIG_CODE = "import transformers\n\n\nclass Config(transformers.PretrainedConfig):\n    model_type = {!r}\n"
 LLAMA4 = {"intermediate_size_mlp": 512, "head_dim": 64, "num_local_experts": 4}
-VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 256}
-SECTIONS = {"rope_type": "default", "mrope_section": [12, 10, 10], "mrope_interleaved": True, "rope_theta": 500.0}
-QWEN3_VL = {
-    "text_config": WIDE | {"head_dim": 64, "rope_parameters": SECTIONS},
-    "vision_config": VISION | {"deepstack_visual_indexes": [0]},
-}
 
 
 def of_transformers(model_type, settings):
@@ -81,17 +72,14 @@ FAMILIES = {
 MODELS = FAMILIES | {
     "dense": of_transformers("llama", WIDE),
     "experts": of_transformers("qwen2_moe", EXPERTS | {"shared_expert_intermediate_size": 256}),
-    "qwen3-vl": of_transformers("qwen3_vl", QWEN3_VL),
-    "llama4": of_transformers("llama4_text", WIDE | LLAMA4),
-    "granite-moe": of_transformers("granitemoe", WIDE | {"num_local_experts": 4}),
+    "llama4-text": of_transformers("llama4_text", WIDE | LLAMA4),
 }
 
 
 def save_model(name, folder):
-    """Save the model with a tokenizer of single characters, which any vocabulary has room for."""
+    """A name that `MODELS` lacks is one of `support.current_models`."""
+    if name not in MODELS:
+        return save_current(name, folder)
     MODELS[name](folder)
-    vocabulary = {token: number for number, token in enumerate(["<s>", "<unk>", *string.printable[:88], " ", "\n"])}
-    tokenizer = Tokenizer(models.WordLevel(vocabulary, "<unk>"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Split("", "isolated")
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="<s>").save_pretrained(folder)
+    character_tokenizer().save_pretrained(folder)
     return folder

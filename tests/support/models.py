@@ -1,13 +1,14 @@
 """Tiny models to convert."""
 
 import json
+import string
 import zlib
 from functools import cache
 
 import numpy as np
 import torch
 from safetensors.numpy import save_file
-from tokenizers import ByteLevelBPETokenizer
+from tokenizers import ByteLevelBPETokenizer, Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from weightsmith.data.documents import builtin_documents
@@ -36,10 +37,16 @@ def _trained_tokenizer():
 
 
 def tiny_tokenizer(**settings):
-    from tokenizers import Tokenizer
-
     backend = Tokenizer.from_str(_trained_tokenizer())
     return PreTrainedTokenizerFast(tokenizer_object=backend, **{"bos_token": "<s>", "eos_token": "</s>"} | settings)
+
+
+def character_tokenizer():
+    """A tokenizer of single characters, which any vocabulary has room for."""
+    vocabulary = {token: number for number, token in enumerate(["<s>", "<unk>", *string.printable[:88], " ", "\n"])}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, "<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Split("", "isolated")
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="<s>")
 
 
 def save_tiny(folder, model_type="llama", *, tokenizer=True, dtype=torch.float16, shard="1GB", **changes):
