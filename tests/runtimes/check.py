@@ -14,7 +14,9 @@ import torch
 from safetensors import safe_open
 
 import weightsmith
+from weightsmith.compute.placement import ON_HOST
 from weightsmith.data.samples import Packer
+from weightsmith.evaluation.reader import CheckpointReader
 from weightsmith.evaluation.verifier import Verifier
 from weightsmith.events import ignore
 from weightsmith.hardware import capability_of
@@ -35,6 +37,7 @@ HOPPER, BLACKWELL = 90, 100
 TOLERANCE = {"weights only": 0.002, "activations too": 0.05, "by token, on several GPUs": 0.15}
 EXPERTS_FACTOR = 2  # such a rounding may also send a token to another expert
 FLOAT32_NOISE = 2e-7
+ONLY_ON_GPUS = ("deepseek_v4", "kimi_linear")  # their forward passes are fused kernels throughout
 
 
 @dataclass
@@ -58,7 +61,7 @@ def replanned(folder, source=None):
 def capability_for(plan):
     """The GPU that the loader is told it has: the recipe's, or else one with kernels for its formats."""
     recipe, formats = plan.recipe, RUNTIMES[plan.runtime].formats
-    used = {recipe.format, recipe.lm_head, *recipe.layer_formats.values()} & formats.keys()
+    used = {*recipe.layer_format_names, recipe.lm_head, *recipe.layer_formats.values()} & formats.keys()
     return capability_of(recipe.gpu) or (HOPPER if all(formats[f].on(HOPPER) == "yes" for f in used) else BLACKWELL)
 
 
@@ -83,17 +86,13 @@ def simulate(plan, folder):
 
 def check(loader, folder, plan, *, simulated=None, capability=None):
     """Load `folder` with its report's command. `simulated` is `simulate`'s result, if the files have changed since."""
-    report = Report.load(Path(folder))
+    architecture = plan.model.architecture
+    if architecture.output != "logits" or plan.model.family.name in ONLY_ON_GPUS:
+        return check_weights(loader, folder, plan)
     tokens, source, simulation = simulated or simulate(plan, folder)
-    command = [str(folder) if word == "." else word for word in shlex.split(report.command)]
     with tempfile.NamedTemporaryFile() as file:
-        answer = loader.load(command, capability or capability_for(plan), tokens.tolist(), file.name)
-        outcome = Outcome(answer, reported_kl=report.quality and report.quality.kl)
-        if "error" in answer:
-            outcome.faults.append(f"It did not load: {answer['error']}")
-            return outcome
-        outcome.faults += _loading_faults(answer, folder, plan)
-        if plan.recipe.pp > 1:
+        outcome = _loaded(loader, folder, plan, capability or capability_for(plan), tokens.tolist(), file.name)
+        if "error" in outcome.answer or plan.recipe.pp > 1:
             return outcome
         loaded = torch.cat(torch.load(file.name))[:, : source.shape[1]]
     source, simulation, loaded = (
@@ -104,12 +103,34 @@ def check(loader, folder, plan, *, simulated=None, capability=None):
     return outcome
 
 
+def check_weights(loader, folder, plan):
+    """For a model that does not run on a CPU, or gives no logits: each loaded row must be as long as a written one."""
+    layout, reader = plan.layout, CheckpointReader(Path(folder), plan.layout)
+    blocks = ((block, reader.read(block, ON_HOST)) for block in layout.blocks if block.schemes)
+    written = torch.cat([tensors[key]["weight"].norm(dim=1) for block, tensors in blocks for key in block.schemes])
+    with tempfile.NamedTemporaryFile() as file:
+        outcome = _loaded(loader, folder, plan, capability_for(plan), None, file.name)
+        if "error" not in outcome.answer:
+            loaded = torch.load(file.name).sort().values
+            if loaded.shape != written.shape or not torch.allclose(loaded, written.sort().values, rtol=1e-4):
+                outcome.faults.append("The loaded weights are not the written ones.")
+    return outcome
+
+
+def _loaded(loader, folder, plan, capability, tokens, results):
+    report = Report.load(Path(folder))
+    command = [str(folder) if word == "." else word for word in shlex.split(report.command)]
+    answer = loader.load(command, capability, tokens, results)
+    faults = [f"It did not load: {answer['error']}"] if "error" in answer else _loading_faults(answer, folder, plan)
+    return Outcome(answer, list(faults), report.quality and report.quality.kl)
+
+
 def _loading_faults(answer, folder, plan):
     recipe = plan.recipe
     # A runtime builds no more of a vision tower than it uses. What it does build has to be filled all the same.
-    passthrough = {
-        tensor.name for block in plan.layout.blocks if block.block.kind == "carried" for tensor in block.tensors()
-    }
+    others = (t.name for block in plan.layout.blocks if block.block.kind == "passthrough" for t in block.tensors())
+    is_speculating = answer.get("speculates", False)
+    passthrough = {n for n in others if not (is_speculating and n.startswith(plan.model.architecture.mtp_paths))}
     if unconsumed := sorted({*answer["unconsumed"], *stored_names(folder) - set(answer["tensors"])} - passthrough):
         yield f"{len(unconsumed)} tensors reached no parameter: {unconsumed[:6]}"
     if answer["unfilled"]:

@@ -40,9 +40,12 @@ class Loader:
         hello = self._receive()
         self.version, self.dropped_classes = hello["version"], hello["dropped_classes"]
 
-    def load(self, command, capability, tokens=None, logits=None):
-        """Load what the words of a serve command name, as on a GPU of that capability, and run `tokens` through it."""
-        request = {"command": command, "capability": capability, "tokens": tokens, "logits": logits and str(logits)}
+    def load(self, command, capability, tokens, results):
+        """Load what the words of a serve command name, as on a GPU of that capability.
+
+        The file `results` gets the logits for `tokens`, or without those the length of each quantized row of weights.
+        """
+        request = {"command": command, "capability": capability, "tokens": tokens, "results": str(results)}
         start = self._log.stat().st_size
         print(json.dumps(request), file=self._process.stdin, flush=True)
         return self._receive() | {"log": self._log.read_bytes()[start:].decode(errors="replace")}

@@ -12,31 +12,30 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from .checkpoints import read_json
 from .families import model_class
 from .models import character_tokenizer, edit_config
 
+# Some keys here mean nothing to transformers, but the publishers' configs have them and vLLM has no default for them.
 VOCABULARY, HIDDEN = 128, 128
 _PLAIN = {"vocab_size": VOCABULARY, "hidden_size": HIDDEN, "num_hidden_layers": 2, "max_position_embeddings": 64}
 _PLAIN |= {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 0}
 _DENSE = _PLAIN | {"intermediate_size": 128}
 _GQA = _DENSE | {"head_dim": 32}
 _TOP_2 = {"moe_intermediate_size": 128, "num_experts_per_tok": 2}
-_QWEN_EXPERTS = _TOP_2 | {"num_experts": 4}
+_QWEN_EXPERTS = _TOP_2 | {"num_experts": 4, "norm_topk_prob": True}
 _SHARED_EXPERT = {"shared_expert_intermediate_size": 128}
 _DEEPSEEK_EXPERTS = _TOP_2 | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
 _LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 _LATENT = {"num_key_value_heads": 4, "q_lora_rank": 128, "kv_lora_rank": 128, "v_head_dim": 32}
 _LATENT |= {"qk_nope_head_dim": 32, "qk_rope_head_dim": 16}
-# The two keys at its end are in DeepSeek's own configs. transformers' class takes them for granted, and vLLM's does not.
 _DEEPSEEK = _DENSE | _LATENT | _DEEPSEEK_EXPERTS | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 _INDEXER = {"index_n_heads": 4, "index_head_dim": 128, "index_topk": 64}
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 _DELTA_NET = _HYBRID | {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 _DELTA_NET |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
 _WINDOWED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8}
-_SHORT_CONVOLUTION = {"layer_types": ["conv", "full_attention"]}
-_GEMMA4 = _GQA | _WINDOWED | {"global_head_dim": 64, "vocab_size_per_layer_input": VOCABULARY}
-_GEMMA4_LARGE = _GEMMA4 | {"hidden_size_per_layer_input": 0}
+_SHORT_CONVOLUTION = {"layer_types": ["conv", "full_attention"], "conv_dim": HIDDEN, "block_dim": HIDDEN}
 _SHARING = {"num_hidden_layers": 4, "layer_types": _WINDOWED["layer_types"] * 2, "num_kv_shared_layers": 2}
 _SHARING |= {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCABULARY}
 _TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -49,6 +48,12 @@ def _qwen_with_vision(text, sections, **tower):
     rope = {"rope_type": "default", "rope_theta": 500.0, "mrope_section": sections, "mrope_interleaved": True}
     rope["partial_rotary_factor"] = sum(sections) / 16
     return {"text_config": text | {"rope_parameters": rope}, "vision_config": _QWEN_TOWER | tower}
+
+
+def _gemma4(text):
+    text = _GQA | _WINDOWED | {"global_head_dim": 64, "hidden_size_per_layer_input": 0} | text
+    tower = _TOWER | {"num_key_value_heads": 2, "head_dim": 16, "patch_size": 4, "position_embedding_size": 16}
+    return {"text_config": text, "vision_config": tower}
 
 
 def _with_pixtral(model_type, text):
@@ -82,12 +87,9 @@ TYPES = {
     "qwen3-vl": ("qwen3_vl", _qwen_with_vision(_GQA, [6, 5, 5], deepstack_visual_indexes=[0])),
     "qwen3-vl-moe": ("qwen3_vl_moe", _qwen_with_vision(_GQA | _QWEN_EXPERTS, [6, 5, 5], deepstack_visual_indexes=[0])),
     "gemma3n": ("gemma3n_text", _GQA | _WINDOWED | _SHARING | {"activation_sparsity_pattern": [0.0] * 4}),
-    "gemma4-e": ("gemma4", {"text_config": _GEMMA4 | _SHARING}),
-    "gemma4": ("gemma4", {"text_config": _GEMMA4_LARGE | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}}),
-    "gemma4-moe": (
-        "gemma4",
-        {"text_config": _GEMMA4_LARGE | _QWEN_EXPERTS | {"enable_moe_block": True, "top_k_experts": 2}},
-    ),
+    "gemma4-e": ("gemma4", _gemma4(_SHARING)),
+    "gemma4": ("gemma4", _gemma4({"attention_k_eq_v": True, "num_global_key_value_heads": 1})),
+    "gemma4-moe": ("gemma4", _gemma4(_QWEN_EXPERTS | {"enable_moe_block": True, "top_k_experts": 2})),
     "llama4": (
         "llama4",
         {"text_config": _GQA | {"intermediate_size_mlp": 128, "num_local_experts": 4}, "vision_config": _LLAMA4_TOWER},
@@ -100,7 +102,7 @@ TYPES = {
     "kimi-linear": ("kimi_linear", _KIMI_LINEAR | {"num_experts_per_token": 2}),
     "glm-4.5": ("glm4_moe", _GQA | _DEEPSEEK_EXPERTS),
     "glm-5": ("glm_moe_dsa", _DEEPSEEK | _INDEXER),
-    "minimax-m2": ("minimax_m2", _GQA | _LOCAL_EXPERTS),
+    "minimax-m2": ("minimax_m2", _GQA | _LOCAL_EXPERTS | {"rotary_dim": 32, "scoring_func": "sigmoid", "use_routing_bias": True}),
     "nemotron-h": ("nemotron_h", _NEMOTRON_H),
     "granite-moe": ("granitemoe", _DENSE | _LOCAL_EXPERTS),
     "granite4-h": ("granitemoehybrid", _GRANITE_H),
@@ -147,19 +149,28 @@ def save_current(name, folder):
             parameter += 0.1 * torch.randn_like(parameter)
             parameter[::50] += 2 * key.endswith("norm.weight")
     model.bfloat16().save_pretrained(folder, save_original_format="stacked" not in forms)
-    for form, rewrite in (("mtp", _with_mtp_layer), ("fp8", _in_fp8_blocks)):
-        if form in forms:
+    for form, rewrite in (("deepseek-v4", _in_deepseeks_names), ("mtp", _with_mtp_layer), ("fp8", _in_fp8_blocks)):
+        if form in (kind, *forms):
             tensors = rewrite(load_file(folder / "model.safetensors", backend="pread"), folder, kind)
             save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     for file, content in POOLING_FILES.items() if kind == "embedder" else ():
         (folder / file).parent.mkdir(exist_ok=True)
         (folder / file).write_text(json.dumps(content))
+    if kind == "kimi-k2.5":
+        edit_config(folder, architectures=["KimiK25ForConditionalGeneration"])  # transformers spells it otherwise
     character_tokenizer().save_pretrained(folder)
     return folder
 
 
-def is_mtp(tensor_name):
-    return tensor_name.startswith(("mtp.", "model.layers.2."))
+def mtp_prefixes(folder):
+    return ("mtp.", f"model.layers.{read_json(folder / 'config.json').get('num_hidden_layers')}.")
+
+
+def _in_deepseeks_names(tensors, folder, kind):
+    """transformers reads these names, but does not write them all."""
+    for saved, published in (("model.", ""), ("embed_tokens", "embed"), ("hc_head.hc", "hc_head"), ("attn.norm", "attn.kv_norm")):
+        tensors = {key.replace(saved, published): tensor for key, tensor in tensors.items()}
+    return tensors
 
 
 def _with_mtp_layer(tensors, folder, kind):
@@ -170,6 +181,8 @@ def _with_mtp_layer(tensors, folder, kind):
     else:
         layer, outer, joint, norms = "model.layers.2.", "model.layers.2.", "eh_proj", ("hnorm", "enorm", "shared_head.norm")
         edit_config(folder, num_nextn_predict_layers=1)
+        tensors[f"{outer}embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
+        tensors[f"{outer}shared_head.head.weight"] = tensors["lm_head.weight"].clone()
     added = {layer + key.partition(".layers.1.")[2]: t.flip(0) for key, t in tensors.items() if ".layers.1." in key}
     added |= {f"{outer}{norm}.weight": torch.rand(HIDDEN).bfloat16() for norm in norms}
     return tensors | added | {f"{outer}{joint}.weight": torch.randn(HIDDEN, 2 * HIDDEN).bfloat16()}

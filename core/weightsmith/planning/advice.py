@@ -193,7 +193,10 @@ class Adviser:
         return [self.offer(name) for name in FORMATS]
 
     def mix(self) -> Mixing:
-        """Plans `--format auto` with the recipe's own budget, or else with the largest that fits the GPUs."""
+        """Plans `--format auto` with the recipe's own budget, or else with one that no single format serves better.
+
+        That is the most that fits the GPUs, if 8 bits do not, and otherwise halfway between 4 and 8 bits.
+        """
         own = self.recipe.format == "auto" and bool(self.recipe.max_size or self.recipe.layer_formats or self.kept)
         offer = self.offer() if own else self._mix_within(1)
         if offer.problems:
@@ -206,7 +209,9 @@ class Adviser:
             room = int(USABLE_SHARE * footprint.capacity - footprint.fullest.total) * self.recipe.tp
             fitting = served_bytes(ends[0], self.model) + room
         if not own:
-            offer = self._mix_within(max(fitting, least) if fitting and fitting < most else (least + most) // 2)
+            in_8_bits = served_bytes(ends[0].model_copy(update={"format": "int8_wo"}), self.model)
+            budget = fitting if fitting and fitting < in_8_bits else (least + in_8_bits) // 2
+            offer = self._mix_within(max(budget, least))
         return Mixing(offer, least, most, fitting)
 
     def _mix_within(self, budget: int) -> Offer:

@@ -107,10 +107,11 @@ def _anywhere(path: str) -> str:
 def _as_matched(request: Request, path: str) -> str:
     """A linear's path as the config gives it. It is a pattern where runtimes nest the model in one of their own."""
     architecture = request.architecture
-    if architecture.stands_alone and not architecture.passthrough:
-        return path
     start = architecture.layers_path.rpartition(".")[0] + "."
     is_head = path == architecture.head_block.module("head").path
+    is_before_layers = any(path == module.path.removesuffix(".weight") for module in architecture.embeddings)
+    if architecture.stands_alone and not (architecture.passthrough or is_before_layers):
+        return path
     return _anywhere(path.rpartition(".")[2] if is_head else path.removeprefix(start))
 
 

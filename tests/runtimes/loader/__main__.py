@@ -30,14 +30,16 @@ SECONDS_FOR_A_RANK = 1800
 def run_rank(runtime, request, arguments, rank, store):
     ledger = Ledger()
     model, facts = runtime.load(arguments, rank, f"file://{store}", request["capability"], ledger)
-    if request["tokens"] and facts["pp"] == 1:
+    if not request["tokens"]:
+        torch.save(torch.cat([matrix.norm(dim=1) for matrix in runtime.quantized_matrices(model)]), request["results"])
+    elif facts["pp"] == 1:
         kernels.widen(model)
         tokens = torch.tensor(request["tokens"])
         kernels.Batch.length = length = tokens.shape[1]
         batches = tokens.split(max(1, TOKENS_AT_ONCE // length))
         logits = [runtime.logits(model, rows.flatten(), torch.arange(length).repeat(len(rows))) for rows in batches]
         if rank == 0:
-            torch.save(logits, request["logits"])
+            torch.save(logits, request["results"])
     return facts | {"offered": ledger.offered, "consumed": sorted(ledger.consumed), "unfilled": ledger.unfilled}
 
 

@@ -9,24 +9,28 @@ import importlib
 import os
 import re
 from argparse import ArgumentParser
+from itertools import product
 from unittest.mock import patch
 
 os.environ |= {"VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+os.environ["VLLM_KIMI_K3_GEMM_AR"] = "0"  # a GPU kernel that Kimi's class would import
 
 import torch
 from transformers.utils import is_torchvision_available
+from vllm.config import model as model_settings
 from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.cli.serve import ServeSubcommand
-from vllm.forward_context import set_forward_context
+from vllm.forward_context import get_forward_context, set_forward_context
 from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers import utils as layer_utils
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fusion import fused_act_quant
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.models import registry
@@ -35,12 +39,13 @@ from vllm.platforms.interface import DeviceCapability
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.attention.backends import cpu_attn
 
-from . import kernels
+from . import kernels, vllm_mixers
 from .kernels import Matrix
 from .patching import allow_imports_of, replace_function
 
 # Parameters that vLLM makes for every quantized model, and that a checkpoint need not hold.
-NOT_FROM_FILES = re.compile(r"\.attn\.(([qkv]|prob)_scale|[qkv]_zero_point)$")
+# An MTP layer gets the model's own embedding and head, where it has none.
+NOT_FROM_FILES = re.compile(r"[._]attn\.(([qkv]|prob)_scale|[qkv]_zero_point)$|^mtp:.*(embed_tokens|head)\.weight$")
 # Only its settings are used, so whether this CPU has the instructions for its FP8 cache does not matter.
 _ANY_ATTENTION = f"{cpu_attn.__name__}.CPUAttentionBackend"
 # For each kind of expert weights, a backend that takes them as they were loaded.
@@ -49,6 +54,7 @@ EXPERT_BACKENDS = {
     ("fp8", "select_fp8_moe_backend"): ("Fp8MoeBackend", "TRITON"),
     ("mxfp8", "select_mxfp8_moe_backend"): ("Fp8MoeBackend", "MARLIN"),
     ("nvfp4", "select_nvfp4_moe_backend"): ("NvFp4MoeBackend", "VLLM_CUTLASS"),
+    ("mxfp4", "select_mxfp4_moe_backend"): ("Mxfp4MoeBackend", "EMULATION"),
     ("int8", "select_int8_moe_backend"): ("Int8MoeBackend", "TRITON"),
     ("int_wna16", "select_wna16_moe_backend"): ("WNA16MoEBackend", "MARLIN"),
     ("w4a8", "select_w4a8_moe_backend"): ("W4A8MoeBackend", "CUTLASS"),
@@ -105,6 +111,27 @@ class Mxfp8Kernel(StandIn, linear.EmulationMxfp8LinearKernel):
         return Matrix.of(layer.weight.data, layer.weight_scale.data)(x, bias)
 
 
+class Fp8BlockKernel(StandIn, linear.TritonFp8BlockLinearKernel):
+    def apply_weights(self, layer, x, bias=None):
+        stored = self._get_layer_params(layer)
+        return Matrix.of(stored.weight.data, stored.block_scale.data, block=128)(x, bias)
+
+
+class Mxfp4Kernel(StandIn):
+    """vLLM rounds the inputs on Blackwell, and not before."""
+
+    def __init__(self, **_):
+        self.inputs = None if current_platform.has_device_capability(100) else "float"
+
+    def apply_weights(self, layer, x, bias=None):
+        return Matrix.of(layer.weight.data, layer.weight_scale.data, activations=self.inputs)(x, bias)
+
+
+class Nvfp4WeightsKernel(StandIn, linear.MarlinNvFp4LinearKernel):
+    def apply_weights(self, layer, x, bias=None):
+        return Matrix.of(layer.weight.data, layer.weight_scale.data, global_scale=layer.weight_global_scale)(x, bias)
+
+
 class Nvfp4Kernel(StandIn, linear.EmulationNvFp4LinearKernel):
     def apply_weights(self, layer, x, bias=None):
         scales = {"global_scale": layer.weight_global_scale.data, "input_scale": 1 / layer.input_global_scale_inv.data}
@@ -114,6 +141,7 @@ class Nvfp4Kernel(StandIn, linear.EmulationNvFp4LinearKernel):
 LINEAR_KERNELS = {
     "_POSSIBLE_KERNELS": PackedKernel,
     "_POSSIBLE_FP8_KERNELS": Fp8Kernel,
+    "_POSSIBLE_FP8_BLOCK_KERNELS": Fp8BlockKernel,
     "_POSSIBLE_INT8_KERNELS": Int8Kernel,
     "_POSSIBLE_MXFP8_KERNELS": Mxfp8Kernel,
     "_POSSIBLE_NVFP4_KERNELS": Nvfp4Kernel,
@@ -121,9 +149,10 @@ LINEAR_KERNELS = {
 
 
 def attend(layer, query, key, value, *_, **__):
-    impl = layer.impl
+    impl, layers = layer.impl, get_forward_context().no_compile_layers
+    layer.held = layers[name].held if (name := layer.kv_sharing_target_layer_name) else (key, value)
     return kernels.attention(
-        *(part.reshape(len(part), -1, layer.head_size) for part in (query, key, value)),
+        *(part.reshape(len(part), -1, layer.head_size) for part in (query, *layer.held)),
         scale=impl.scale,
         cache_scales=(layer._k_scale, layer._v_scale) if layer.kv_cache_dtype.startswith("fp8") else None,
         window=layer.sliding_window,
@@ -133,11 +162,20 @@ def attend(layer, query, key, value, *_, **__):
     )
 
 
-def run_experts(layer, x, topk_weights, topk_ids, **_):
+def expert_format(layer):
+    """What the types of the experts' parameters do not tell."""
     method = layer.quant_method
-    known = {"bits": getattr(method, "num_bits", None), "weighs_inputs": layer.apply_router_weight_on_input}
-    inputs = "fp8" if "W4A8" in type(method).__name__ else "float" if getattr(method, "use_a16", False) else None
-    return kernels.routed_experts(layer, x, topk_weights, topk_ids, layer.activation.value, activations=inputs, **known)
+    name, has_blocks = type(method).__name__, getattr(method, "block_quant", False)
+    keeps_inputs = getattr(method, "use_a16", False) or name == "GptOssMxfp4MoEMethod"
+    inputs = "fp8" if "W4A8" in name else "float" if keeps_inputs else None
+    return {"bits": getattr(method, "num_bits", None), "activations": inputs, "block": 128 if has_blocks else None}
+
+
+def run_experts(layer, x, topk_weights, topk_ids, **_):
+    known = expert_format(layer) | {"weighs_inputs": layer.apply_router_weight_on_input}
+    if layer.expert_map is not None:  # each GPU has some of the experts
+        topk_ids = layer.expert_map[topk_ids.long()]
+    return kernels.routed_experts(layer, x, topk_weights, topk_ids, layer.activation.value, **known)
 
 
 def quantize_to_fp8(output, x, scale, *_):
@@ -153,6 +191,12 @@ def install_stand_ins():
     registry._run_in_subprocess = lambda inspect: inspect()
     for table, kernel in LINEAR_KERNELS.items():
         getattr(linear, table)[PlatformEnum.CPU] = [kernel]
+    linear.MarlinNvFp4LinearKernel = Nvfp4WeightsKernel
+    linear.prefers_humming = lambda capability: False
+    replace_function(linear, "init_mxfp4_linear_kernel", Mxfp4Kernel)
+    model_settings.processor_has_attr = lambda *_, **__: False  # no processor loads without torchvision
+    torch.cuda.Event = torch.cuda.Stream = lambda: None
+    vllm_mixers.install()
     for (kind, function), (enumeration, member) in EXPERT_BACKENDS.items():
         oracle = importlib.import_module(f"vllm.model_executor.layers.fused_moe.oracle.{kind}")
         choice = getattr(oracle, enumeration)[member], TritonExperts
@@ -206,7 +250,7 @@ def load(arguments, rank, store, capability, ledger):
     read, fill = loader.get_all_weights, loader.load_weights
 
     def fill_watched(model, model_config):
-        with ledger.watching(model):
+        with ledger.watching(model, "" if model_config is config.model_config else "mtp:"):
             fill(model, model_config)
         for layer in (module for module in model.modules() if isinstance(module, RoutedExperts)):
             layer.quant_method.process_weights_after_loading = lambda layer: None
@@ -216,16 +260,29 @@ def load(arguments, rank, store, capability, ledger):
         parallel_state.init_distributed_environment(tp * pp, rank, store, rank, backend="gloo")
         parallel_state.initialize_model_parallel(tp, pp)
         model = loader.load_model(config, config.model_config)
+        if (speculation := config.speculative_config) and speculation.method == "mtp":
+            loader.load_model(speculation.apply_draft_overrides(config), speculation.draft_model_config)
     model.engine_config = config
-    caches = {layer.kv_cache_dtype for layer in model.modules() if isinstance(layer, Attention)}
+    caches = {layer.kv_cache_dtype for layer in model.modules() if isinstance(layer, Attention | MLAAttention)}
     return model, {
         "model": type(model).__name__,
         "tp": tp,
         "pp": pp,
         "context_length": config.model_config.max_model_len,
         "concurrency": arguments.max_num_seqs,
+        "speculates": speculation is not None,
         "fp8_cache": any(dtype.startswith("fp8") for dtype in caches),
     }
+
+
+def quantized_matrices(model):
+    """The real weights [out, in] of each quantized linear and expert, as its kernel would multiply by them."""
+    for layer in model.modules():
+        if isinstance(layer, LinearBase) and not isinstance(layer.quant_method, UnquantizedLinearMethod):
+            yield layer.quant_method.apply(layer, torch.eye(layer.input_size)).T
+        elif isinstance(layer, RoutedExperts):
+            for prefix, expert in product(("w13_", "w2_"), range(layer.global_num_experts)):
+                yield Matrix.of_parameters(layer, prefix, expert, **expert_format(layer)).weight
 
 
 def logits(model, tokens, positions):

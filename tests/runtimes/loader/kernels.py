@@ -67,6 +67,12 @@ def nvfp4_inputs(x, scale):
     return (to_fp4(groups / step.clamp(min=1e-30)) * step).flatten(-2)
 
 
+def mxfp4_inputs(x, scale=None):
+    groups = x.unflatten(-1, (-1, 32))
+    step = (_peaks(groups) / 6).log2().ceil().exp2()
+    return (to_fp4(groups / step) * step).flatten(-2)
+
+
 def float_inputs(x, scale=None):
     return x
 
@@ -80,12 +86,12 @@ def unpack_fp4(pairs):
     return torch.cat([FP4_GRID, -FP4_GRID])[torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2).long()]
 
 
-def spread(scale, shape):
-    """A scale for each element, from one for each tensor, fused part, row, group or block."""
+def spread(scale, shape, block=None):
+    """A scale for each element, from one for each tensor, fused part, row, group or block, which may be cut short."""
     scale = (scale.float() - 127).exp2() if scale.dtype == torch.uint8 else scale.float()
     scale = scale.reshape(-1, 1) if scale.ndim < 2 else scale
     for axis, size in enumerate(shape):
-        scale = scale.repeat_interleave(size // scale.shape[axis], axis)
+        scale = scale.repeat_interleave(block or size // scale.shape[axis], axis).narrow(axis, 0, size)
     return scale
 
 
@@ -108,7 +114,7 @@ class Matrix:
         return functional.linear(self.rounded(x.float(), self.input_scale), self.weight, bias)
 
     @classmethod
-    def of(cls, codes, scale=None, *, global_scale=1, input_scale=None, zeros=None, bits=None, activations=None):
+    def of(cls, codes, scale=None, *, global_scale=1, input_scale=None, zeros=None, bits=None, activations=None, block=None):
         """`activations` is "float" or "fp8" where the weights' type does not say how inputs are rounded."""
         if scale is None:
             return cls(codes.float())  # as it is for codes that were loaded without their scales, too
@@ -118,14 +124,14 @@ class Matrix:
             if activations == "fp8":
                 return cls(through_fp8_scales(values, scale), fp8_inputs)
         elif codes.dtype == torch.uint8:
-            values, rounded = unpack_fp4(codes), float_inputs if input_scale is None else nvfp4_inputs
+            rounded = float_inputs if input_scale is None else nvfp4_inputs
+            values, rounded = unpack_fp4(codes), mxfp4_inputs if scale.dtype == torch.uint8 else rounded
         elif codes.dtype == FP8:
-            has_blocks = scale.ndim == 2 and scale.shape[1] > 1
-            by_blocks = fp8_block_inputs if has_blocks else fp8_inputs
+            by_blocks = fp8_block_inputs if block else fp8_inputs
             values, rounded = codes.float(), mxfp8_inputs if scale.dtype == torch.uint8 else by_blocks
         else:
             values, rounded = codes.float(), int8_inputs
-        weight = values * spread(scale, values.shape) * global_scale
+        weight = values * spread(scale, values.shape, block) * global_scale
         return cls(weight, float_inputs if activations == "float" else rounded, input_scale)
 
     @classmethod
@@ -177,7 +183,7 @@ ACTIVATIONS = {
 def routed_experts(layer, x, shares, chosen, activation, *, weighs_inputs=False, up_first=False, **known):
     """One rank's part of the sum over each token's chosen experts."""
     total = torch.zeros_like(x)
-    for expert in chosen.unique().tolist():
+    for expert in chosen[chosen >= 0].unique().tolist():
         tokens, slots = torch.where(chosen == expert)
         share = shares[tokens, slots].float()[:, None]
         values = x[tokens] * share if weighs_inputs else x[tokens]

@@ -35,7 +35,8 @@ class Ledger(TorchDispatchMode):
             yield name, tensor
 
     @contextmanager
-    def watching(self, model):
+    def watching(self, model, label=""):
+        """`label` comes before the names of this model's unfilled parameters."""
         self._alive += [parameter.data for parameter in model.parameters()]
         for tensor in self._alive:
             elements = tensor.untyped_storage().nbytes() // tensor.element_size()
@@ -47,8 +48,9 @@ class Ledger(TorchDispatchMode):
         for name, parameter in model.named_parameters():
             flags = self._flags(parameter)
             if parameter.numel() and not (_address(parameter) in self._origins and (flags is None or flags.all())):
-                self.unfilled.append(name)
-        self._alive.clear()
+                self.unfilled.append(label + name)
+        for record in (self._alive, self._origins, self._written):
+            record.clear()
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **(kwargs or {}))

@@ -1,4 +1,4 @@
-"""The family of a model that none declares. Its architecture comes from a survey of transformers' class."""
+"""The family of a model that none declares. Its architecture comes from tracing transformers' class."""
 
 from ...architecture import Architecture
 from ..family import Family, runtimes

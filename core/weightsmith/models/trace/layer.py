@@ -23,6 +23,8 @@ _ROUTER = re.compile(r"router|(^|\.)(gate|shared_expert_gate|wg)$")
 # The servers keep these in floats, or turn them back into floats: latent attention's second matrix, the few rows that
 # steer linear attention, and what picks or compresses the keys of sparse attention.
 _FLOATS_IN_SERVERS = re.compile(r"(kv_b_proj|in_proj_(a|b|ba)|\.b_proj)$|(indexer|compressor)\.(?!.*(wq_b|q_b_proj)$)")
+# Kimi's linear attention is known by its f_a_proj. vLLM makes one matrix of these and of b_proj, which stays in floats.
+_FUSED_WITH_B_PROJ = re.compile(r"\.([qkvg]|f_a)_proj$")
 _SPLIT_BY_INPUT = re.compile(r"(o_proj|o_b_proj|out_proj|c_proj|dense|down_proj|output_linear|fc2|w2|4h_to_h)$")
 _NOT_SPLIT = re.compile(r"_a_proj|indexer|compressor|per_layer|laurel|altup")
 _FUSED_BY_NAME = re.compile(r"[qkv]_proj|(gate|up)_proj|w[13]|q_a_proj|kv_a_proj_with_mqa|in_proj_(qkv|z)")
@@ -37,6 +39,7 @@ class LayerTrace:
         self.obstacle: str | None = None
         self.stacks = {path: stacks for path, part in original.named_modules() if (stacks := Stacks.of(part))}
         self._routers = [path for path, part in original.named_modules() if _is_router(path, part, width)]
+        self._has_f_a_proj = any(path.endswith(".f_a_proj") for path, _ in original.named_modules())
         self._modules: dict[str, Module] = {}
         self._experts: list[Module] = []
         for path, part in original.named_modules():
@@ -120,7 +123,8 @@ class LayerTrace:
     def _linear(self, path: str, part: nn.Module, height: int, width: int) -> Module:
         is_narrow = width < _USUAL_GROUP and 2 * width < self._width  # it would force small groups on all the others
         is_tiny = height < _FEWEST_QUANTIZED_ROWS or height % 2 or is_narrow
-        is_small = (is_tiny or _ROUTER.search(path) or _FLOATS_IN_SERVERS.search(path)) and not isinstance(part, Conv1D)
+        is_needed_in_floats = _FLOATS_IN_SERVERS.search(path) or (self._has_f_a_proj and _FUSED_WITH_B_PROJ.search(path))
+        is_small = (is_tiny or _ROUTER.search(path) or is_needed_in_floats) and not isinstance(part, Conv1D)
         role = _ROLES.get(path.partition(".")[2], "other")
         by_input = bool(_SPLIT_BY_INPUT.search(path))
         rows: SpanKind = "fixed_intermediate" if role == "other" else "kv_heads"

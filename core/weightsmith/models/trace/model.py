@@ -24,6 +24,7 @@ from .stored_names import Rearranged, Stored, StoredNames
 _CPU = torch.device("cpu")
 _TOKENS = torch.arange(2, 10).view(2, 4)
 _NEVER_LOADED = (r"\.position_ids$", r"\.(attention|attn)\.(masked_)?bias$")
+_GENERATES = ("ForCausalLM", "ForConditionalGeneration")
 Output = Literal["logits", "embedding", "scores"]
 
 
@@ -58,6 +59,9 @@ def _runnable(config: Mapping[str, Any]) -> tuple[Runnable, Output]:
     known = [table[model_type] for table in tables if model_type in table]
     if known and class_name in (None, *known):
         return Runnable(config, "", class_name or known[0]), "logits"
+    if known and class_name and class_name.endswith(_GENERATES) and not hasattr(transformers, class_name):
+        # The publisher's own name for it, as Kimi K2.5's. The tensors still have to be those of transformers' class.
+        return Runnable(config, "", known[0 if class_name.endswith("ForCausalLM") else -1]), "logits"
     if known and class_name == auto.MODEL_MAPPING_NAMES.get(model_type):
         return Runnable(config, "", known[-1]), "embedding"
     if known and class_name == auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES.get(model_type):

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from ...formats.catalogue import FORMATS, FormatName
 from ...hardware import capability_of
-from ...models.family import Family
+from ...models.family import Config, Family, class_name_of
 from ...recipe import Recipe, TargetName
 from ...sources.model import Model
 from ...targets import TARGETS
@@ -138,7 +138,10 @@ class Fit:
     @property
     def _is_listed(self) -> bool:
         """Whether the runtime is known to have a traced model's class."""
-        return self.family.is_traced and self.runtime.lists(self.model.architecture.runnable.class_name)
+        config = self.model.config
+        names = (class_name_of(config), self.model.architecture.runnable.class_name)
+        inner = Config(config).section("text_config").get("model_type")
+        return self.family.is_traced and any(self.runtime.lists(name, inner) for name in names)
 
     @property
     def _takes_split_files(self) -> bool:

@@ -101,9 +101,11 @@ class Runtime:
     def has(self, family: Family) -> bool:
         return self.families.get(family.name, self.name in family.runtimes)
 
-    def lists(self, class_name: str | None) -> bool:
-        """Whether it is known to have a model class of that name."""
-        return self.is_transformers or class_name in table(_CLASSES, "classes", tuple[str, ...]).get(self.name, ())
+    def lists(self, class_name: str | None, inner_type: str | None) -> bool:
+        """Whether it is known to have a model class of that name, around a language model of that type."""
+        classes = table(_CLASSES, "classes", tuple[str, ...])
+        known, lacking = classes.get(self.name, ()), classes.get(f"{self.name}_lacks", ())
+        return self.is_transformers or (class_name in known and inner_type not in lacking)
 
     @property
     def is_transformers(self) -> bool:
