@@ -10,7 +10,7 @@ from weightsmith.planning.runtimes.support import RUNTIMES, generation_of
 
 DOCS = Path(__file__).parents[1] / "docs"
 NO_REFERENCE = "**none**"
-SHORT = {"modelopt": "MO", "compressed-tensors": "CT", "trtllm-ranks": "ranks"}
+SHORT = {"modelopt": "MO", "compressed-tensors": "CT", "trtllm-ranks": "ranks", "gpt-oss": "OSS"}
 
 
 def table(header, rows):

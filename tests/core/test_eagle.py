@@ -1,5 +1,8 @@
 """EAGLE-3 drafts, against a plain computation from transformers' hidden states."""
 
+import json
+import shlex
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -111,6 +114,12 @@ def test_the_nested_dialect_and_its_flags(deep_llama, tmp_path, out):
     convert(draft, out, base_model=str(deep_llama), format="full_prec")
     assert distance(logits_of(out, tokens)[1], plainly(draft, deep_llama, tokens, (4, 0, 1), True)[0]) < 1e-5
     assert read_json(out / "config.json").items() >= (flags | {"hidden_size": WIDTH}).items()
+
+
+def test_a_draft_is_served_beside_its_base_model(draft, deep_llama):
+    planned = plan(draft, base_model=str(deep_llama), runtime="vllm", output="/it's é")
+    words = shlex.split(planned.command)
+    assert (words[2], json.loads(words[-1])["model"]) == (str(deep_llama), "/it's é")
 
 
 def test_the_pass_through_the_base_model_resumes(draft, deep_llama, out):

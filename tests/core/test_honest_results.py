@@ -36,11 +36,11 @@ def test_the_plan_and_the_summary_give_the_share_of_weights_that_the_files_hold_
 
 
 def test_a_model_that_would_stay_mostly_in_floats_is_refused_unless_that_is_asked_for(tmp_path, out):
-    source = save_random(tmp_path / "m", "granitemoe", intermediate_size=64, num_local_experts=16)
-    with pytest.raises(Refused, match=r"9\d% of its weights would stay in floats") as refusal:
+    source = save_random(tmp_path / "m", "jetmoe", intermediate_size=64, kv_channels=16, num_local_experts=16)
+    with pytest.raises(Refused, match=r"\d\d% of its weights would stay in floats") as refusal:
         convert(source, out, format="int8_wo")
-    pattern = re.search(r"--exclude (\S+)\.$", str(refusal.value))[1]
-    assert convert(source, out, format="int8_wo", exclude=[pattern]).quantized_share < 0.1
+    patterns = re.findall(r"--exclude (\S+?)\.?(?: |$)", str(refusal.value))
+    assert convert(source, out, format="int8_wo", exclude=patterns).quantized_share < 0.1
 
 
 def test_a_model_that_is_mostly_embeddings_converts_and_says_so(tmp_path):

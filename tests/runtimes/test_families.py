@@ -12,7 +12,7 @@ GAPS = {
     "vllm-gptj": ("vllm", "gptj", {}),
     "sglang-gptj": ("sglang", "gptj", {}),
     "sglang-baichuan-1": ("sglang", "baichuan-7b", {}),
-    "sglang-llama4-text": ("sglang", "llama4", {"format": "int8_wo", "exclude": ["*feed_forward*"]}),
+    "sglang-llama4-text": ("sglang", "llama4-text", {"format": "int8_wo", "exclude": ["*feed_forward*"]}),
 }
 
 
@@ -55,10 +55,10 @@ def test_a_mix_of_formats_loads(runtime, target, gpu, model, loads, loader_of, s
 @pytest.mark.parametrize("runtime", RUNTIME_NAMES)
 def test_an_exclusion_is_found_in_a_model_whose_layers_the_runtime_renames(runtime, target, model, loads):
     mlp = "layers.1.block_sparse_moe.experts" if model == "mixtral" else "layers.1.mlp.down_proj"
-    loads(runtime, model, target=target, exclude=["layers.0.self_attn.q_proj", mlp])
+    loads(runtime, model, target=target, exclude=["layers.0.self_attn.[qkv]_proj", mlp])
 
 
-@pytest.mark.parametrize(("model", "experts"), [("granite-moe", "*moe*"), ("llama4", "*feed_forward*")])
+@pytest.mark.parametrize(("model", "experts"), [("granite-moe", "*moe*"), ("llama4-text", "*feed_forward*")])
 @pytest.mark.parametrize("runtime", RUNTIME_NAMES)
 def test_stacked_experts_that_stay_in_floats_load(runtime, model, experts, loads):
     loads(runtime, model, format="int8_wo", exclude=[experts])

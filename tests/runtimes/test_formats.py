@@ -7,7 +7,7 @@ from weightsmith.planning.runtimes.support import RUNTIMES
 from .check import check
 from .process import RUNTIME_NAMES
 
-EXCLUDED = ["layers.0.self_attn.q_proj", "layers.1.mlp"]
+EXCLUDED = ["layers.0.self_attn.[qkv]_proj", "layers.1.mlp"]
 # Each option is on and off at both TP sizes. The whole product would take an hour.
 OPTIONS = {
     "plain": {},
@@ -20,6 +20,7 @@ OFFERED = [
     for runtime in RUNTIME_NAMES
     for format, support in RUNTIMES[runtime].formats.items()
     for target in support.targets
+    if target != "gpt-oss"
 ]
 
 
@@ -30,6 +31,23 @@ def test_a_format_loads_and_computes_what_the_report_says(runtime, format, targe
     settings = {key: value for key, value in OPTIONS[options].items() if (key, format) != ("exclude", "full_prec")}
     dtype = "bfloat16" if format == "w4a8_awq" else None
     loads(runtime, model, format=format, target=target, dtype=dtype, **settings)
+
+
+MIXES = {
+    "int4-zero-point": {"format": "int4_awq", "zero_point": True},
+    "int8-zero-point": {"format": "int8_wo", "zero_point": True},
+    "down_proj-in-int8": {"format": "int4_awq", "layer_format": "re:(mlp|shared_expert).down_proj=int8_wo"},
+    "mlp-in-nvfp4": {"format": "fp8", "layer_format": "mlp=nvfp4"},
+    "mlp-in-nvfp4-for-modelopt": {"format": "fp8", "layer_format": "mlp=nvfp4", "target": "modelopt"},
+    "attention-in-fp8-blocks": {"format": "int4_awq", "layer_format": "self_attn=fp8_block"},
+}
+
+
+@pytest.mark.parametrize("mix", MIXES)
+@pytest.mark.parametrize(("model", "tp"), [("dense", 2), ("experts", 1)])
+@pytest.mark.parametrize("runtime", RUNTIME_NAMES)
+def test_zero_points_and_formats_by_pattern_load(runtime, model, tp, mix, loads):
+    loads(runtime, model, tp=tp, **MIXES[mix])
 
 
 @pytest.mark.quick

@@ -12,8 +12,10 @@ import weightsmith
 from weightsmith.evaluation.verifier import Verifier
 from weightsmith.events import ignore
 from weightsmith.sources.tensors import SourceWeights
+from weightsmith.targets import TARGETS
 
 REFERENCE = Path(__file__).parents[1] / "reference"
+GENERAL_TARGETS = [name for name in TARGETS if name != "gpt-oss"]  # that one is for a single model
 QUICK = {"samples": 8, "length": 64}
 
 

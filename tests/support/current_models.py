@@ -102,7 +102,10 @@ TYPES = {
     "kimi-linear": ("kimi_linear", _KIMI_LINEAR | {"num_experts_per_token": 2}),
     "glm-4.5": ("glm4_moe", _GQA | _DEEPSEEK_EXPERTS),
     "glm-5": ("glm_moe_dsa", _DEEPSEEK | _INDEXER),
-    "minimax-m2": ("minimax_m2", _GQA | _LOCAL_EXPERTS | {"rotary_dim": 32, "scoring_func": "sigmoid", "use_routing_bias": True}),
+    "minimax-m2": (
+        "minimax_m2",
+        _GQA | _LOCAL_EXPERTS | {"rotary_dim": 32, "scoring_func": "sigmoid", "use_routing_bias": True},
+    ),
     "nemotron-h": ("nemotron_h", _NEMOTRON_H),
     "granite-moe": ("granitemoe", _DENSE | _LOCAL_EXPERTS),
     "granite4-h": ("granitemoehybrid", _GRANITE_H),
@@ -136,11 +139,11 @@ def settings_for(name, format):
 
 
 @torch.no_grad()
-def save_current(name, folder):
+def save_current(name, folder, **changes):
     """Every parameter is random, and a few channels of each norm are large, so that no mistake can hide."""
     kind, *forms = name.split("+")
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(TYPES[kind][0], **copy.deepcopy(TYPES[kind][1]))
+    config = transformers.AutoConfig.for_model(TYPES[kind][0], **copy.deepcopy(TYPES[kind][1] | changes))
     model = AUTO_CLASSES[kind].from_config(config) if kind in AUTO_CLASSES else model_class(config)._from_config(config)
     for key, parameter in model.named_parameters():
         if parameter.ndim > 1 and parameter.is_floating_point():
@@ -168,7 +171,12 @@ def mtp_prefixes(folder):
 
 def _in_deepseeks_names(tensors, folder, kind):
     """transformers reads these names, but does not write them all."""
-    for saved, published in (("model.", ""), ("embed_tokens", "embed"), ("hc_head.hc", "hc_head"), ("attn.norm", "attn.kv_norm")):
+    for saved, published in (
+        ("model.", ""),
+        ("embed_tokens", "embed"),
+        ("hc_head.hc", "hc_head"),
+        ("attn.norm", "attn.kv_norm"),
+    ):
         tensors = {key.replace(saved, published): tensor for key, tensor in tensors.items()}
     return tensors
 
@@ -179,7 +187,12 @@ def _with_mtp_layer(tensors, folder, kind):
         layer, outer, joint = "mtp.layers.0.", "mtp.", "fc"
         norms = ("pre_fc_norm_hidden", "pre_fc_norm_embedding", "norm")
     else:
-        layer, outer, joint, norms = "model.layers.2.", "model.layers.2.", "eh_proj", ("hnorm", "enorm", "shared_head.norm")
+        layer, outer, joint, norms = (
+            "model.layers.2.",
+            "model.layers.2.",
+            "eh_proj",
+            ("hnorm", "enorm", "shared_head.norm"),
+        )
         edit_config(folder, num_nextn_predict_layers=1)
         tensors[f"{outer}embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
         tensors[f"{outer}shared_head.head.weight"] = tensors["lm_head.weight"].clone()

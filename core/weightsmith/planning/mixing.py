@@ -72,6 +72,8 @@ def loadable_mixes(recipe: Recipe, model: Model) -> Iterator[tuple[RuntimeName, 
                 continue
             fits = [Fit(RUNTIMES[name], recipe.changed(format=rung), model, is_mix=True) for rung in ladder]
             common = [target for target in fits[0].targets if all(target in fit.targets for fit in fits)]
+            if len(ladder) > 2:  # a mix of three has been loaded only from this layout
+                common = [target for target in common[:1] if target == "compressed-tensors"]
             if common and not TARGETS[common[0]].is_split and not any(fit.obstacle for fit in fits):
                 yield name, common[0], (*ladder, "full_prec")
 

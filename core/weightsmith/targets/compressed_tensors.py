@@ -138,7 +138,8 @@ def _ignored(request: Request, linears: Linears) -> Iterator[str]:
 
 def _describe(request: Request, linears: Linears) -> tuple[dict[str, Any], dict[str, Any]]:
     head = head_path(request)
-    targets: dict[Dialect, list[str]] = {}
+    # transformers unpacks all experts by the first group.
+    targets: dict[Dialect, list[str]] = {dialect: [] for dialect in linears.experts.values()}
     for path, dialect in linears.named_for(request).items():
         if path != head:
             targets.setdefault(dialect, []).extend(_spellings(request, path))
@@ -174,17 +175,20 @@ def _describe(request: Request, linears: Linears) -> tuple[dict[str, Any], dict[
 def _is_misread(request: Request, linears: Linears) -> bool:
     """Three kinds of layer go wrong in transformers.
 
-    It takes quantized Conv1D layers for floats. It leaves out the global scales and zero points of experts. And where
-    its class knows experts only as stacks, it fills them at random.
+    It takes quantized Conv1D layers for floats. It unpacks all experts alike, without global scales, zero points or
+    blocks. And where its class knows experts only as stacks, it fills them at random.
     """
-    schemes = [dialect.scheme for dialect in linears.experts.values()]
+    schemes = {dialect.scheme for dialect in linears.experts.values()}
     if schemes and request.architecture.runnable.expert_files == "stacked":
         return True
     are_restacked = request.architecture.runnable.expert_files == "apart"
     has_conv1d = not request.recipe.native and any(m.transposed and codes for m, codes in request.layer_linears())
-    return has_conv1d or (
-        are_restacked and any(scheme.has_global_scale or not scheme.weights.symmetric for scheme in schemes)
-    )
+    return has_conv1d or (are_restacked and (len(schemes) > 1 or not all(map(_suits_restacking, schemes))))
+
+
+def _suits_restacking(scheme: QuantScheme) -> bool:
+    weights = scheme.weights
+    return weights.symmetric and not scheme.has_global_scale and not (weights.element == "fp8" and weights.group)
 
 
 _LAYOUT = HuggingFaceLayout(_dialect, _cache_entries, _describe, _is_misread)

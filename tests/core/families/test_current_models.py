@@ -59,7 +59,11 @@ def test_mtp_layers_are_copied_and_served(name, target, source_of, out):
     source = source_of(name)
     report = convert(source, out, format="nvfp4_wo", runtime="vllm", target=target, calibration=CALIBRATION)
     before, after = (
-        {key: digest(t) for key, t in load_file(folder / "model.safetensors").items() if key.startswith(mtp_prefixes(source))}
+        {
+            key: digest(t)
+            for key, t in load_file(folder / "model.safetensors").items()
+            if key.startswith(mtp_prefixes(source))
+        }
         for folder in (source, out)
     )
     assert before == after != {}

@@ -5,14 +5,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from support.checkpoints import convert, distance, our_logits, plan, read_json
+from support.checkpoints import GENERAL_TARGETS, convert, distance, our_logits, plan, read_json
 from support.families import IN_TRANSFORMERS, NAMES, VOCABULARY, build_case, load_whole, whole_logits
 from support.models import random_tokens, save_tokens
 from support.tensors import edited
 from weightsmith.algorithms.rtn import RoundToNearest
 from weightsmith.conversion.writer import CheckpointWriter
 from weightsmith.models.declared import FAMILIES
-from weightsmith.targets import TARGETS
 
 
 @pytest.fixture(scope="session")
@@ -39,7 +38,7 @@ def error(case, logits, source):
 @pytest.mark.parametrize("name", NAMES)
 def test_every_target_gives_the_logits_and_a_calibrated_format_stays_near(name, cases, calibration, tmp_path):
     case = cases[name]
-    trials = [(target, {"format": "full_prec", "dtype": "float32"}, case.tolerance) for target in TARGETS]
+    trials = [(target, {"format": "full_prec", "dtype": "float32"}, case.tolerance) for target in GENERAL_TARGETS]
     trials += [
         ("compressed-tensors", {"format": "int8_sq", "calibration": calibration}, 0.12),  # folds wherever it can
         ("modelopt", {"format": "int4_awq", "calibration": calibration, "kv_cache": "fp8"}, 0.5),

@@ -100,10 +100,9 @@ def test_four_tokens_are_enough_for_finite_scales(format, mixtral, tmp_path, out
     assert distance(our_logits(out, TOKENS)[1], mixtral.expected) < 0.7
 
 
-def test_excluding_one_expert_excludes_all_of_its_layer(mixtral, out):
-    report = convert(
-        mixtral.folder, out, format="int8_wo", runtime="vllm", exclude=["layers.0.block_sparse_moe.experts.2.w2"]
-    )
+def test_in_a_recipe_of_version_1_excluding_one_expert_excludes_all_of_its_layer(mixtral, out):
+    settings = {"version": 1, "format": "int8_wo", "runtime": "vllm"}
+    report = convert(mixtral.folder, out, exclude=["layers.0.block_sparse_moe.experts.2.w2"], **settings)
     packed = [name for name in load_file(out / "model.safetensors") if "experts" in name and "packed" in name]
     assert (len(packed), {name.split(".")[2] for name in packed}) == (12, {"1"})
     ignored = read_json(out / "config.json")["quantization_config"]["ignore"]

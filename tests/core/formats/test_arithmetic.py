@@ -56,7 +56,7 @@ def test_unpacking_undoes_nibble_packing(height, width, seed):
 @pytest.mark.parametrize("format", [format for format in FORMATS.values() if format.scheme], ids=lambda f: f.name)
 def test_zero_weights_stay_zero_with_usable_scales(format):
     scheme = format.with_group(32)
-    rounded = quantize_rtn(scheme, torch.zeros(4, 64))
+    rounded = quantize_rtn(scheme, torch.zeros(4, 128))
     assert (rounded["scale"] > 0).all()
     assert (dequantize(scheme, rounded) == 0).all()
 

@@ -27,7 +27,8 @@ CASES = [*(("qwen3", name) for name in DENSE), *(("qwen3-moe", name) for name in
 
 @pytest.fixture(scope="module")
 def source_of(tmp_path_factory):
-    return cache(lambda name: save_current(name, tmp_path_factory.mktemp("source")))
+    sizes = {"hidden_size": 256, "head_dim": 64}  # so that a matrix has more than one block
+    return cache(lambda name: save_current(name, tmp_path_factory.mktemp("source"), **sizes))
 
 
 @pytest.mark.parametrize(("model", "case"), CASES)
@@ -43,7 +44,7 @@ def test_transformers_finds_the_reports_kl_or_raises_as_the_plan_says(model, cas
     tokens, is_fp4 = verification_tokens(out), "fp4" in case
     loaded = load(out, "bfloat16" if is_fp4 else "float32")  # it unpacks FP4 to no other type
     found = kl(logits(load(source), tokens), logits(loaded, tokens)) / report.quality.kl
-    if model == "qwen3-moe" and case in ("fp8_block", "mxfp4"):  # it does not round the inputs of experts
+    if model == "qwen3-moe" and case == "mxfp4":  # it does not round the inputs of experts
         assert 0.5 < found < 1.1
     else:
         assert found == pytest.approx(1, abs=0.1 if is_fp4 or "fp8" in settings["format"] else 0.02)

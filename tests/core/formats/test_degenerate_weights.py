@@ -9,6 +9,8 @@ from support.models import random_tokens, save_tiny, save_tokens
 from support.tensors import edited
 from weightsmith import Failed
 from weightsmith.formats.catalogue import FORMATS
+from weightsmith.planning.runtimes.support import RUNTIMES
+from weightsmith.targets.modelopt import STORAGE
 
 TOKENS = random_tokens(2, 32)
 SMALL = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2, "tokenizer": False}
@@ -50,7 +52,7 @@ def convert_to_finite_files(folder, out, **settings):
 @pytest.mark.parametrize("format", QUANTIZED)
 def test_zero_constant_and_denormal_weights_convert(format, odd, out):
     folder, expected = odd
-    for route in ROUTES[:1] if format == "mxfp8" else ROUTES:  # rank files cannot hold it
+    for route in ROUTES if format in RUNTIMES["trtllm-engine"].formats else ROUTES[:1]:
         convert_to_finite_files(folder, out, format=format, **route)
         assert distance(our_logits(out, TOKENS)[1], expected) < 0.4, route
 
@@ -66,7 +68,7 @@ def huge(tmp_path_factory):
 
 @pytest.mark.parametrize("format", QUANTIZED)
 def test_huge_weights_convert(format, huge, out):
-    convert_to_finite_files(huge, out, format=format, target="modelopt")
+    convert_to_finite_files(huge, out, format=format, target="modelopt" if format in STORAGE else "compressed-tensors")
 
 
 def test_what_modelopts_smoothquant_cannot_take_points_to_the_other_method(huge, out):

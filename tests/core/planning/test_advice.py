@@ -1,6 +1,4 @@
-import json
 import re
-import shlex
 
 import pytest
 import torch
@@ -15,7 +13,6 @@ from weightsmith.formats.catalogue import FORMATS
 from weightsmith.planning.advice import Adviser, tradeoffs
 from weightsmith.planning.estimates.machine import check_machine, served_here
 from weightsmith.planning.estimates.serving_memory import cache_bytes, estimate_footprint
-from weightsmith.planning.runtimes.serving import serving_command
 from weightsmith.planning.runtimes.support import RUNTIMES
 from weightsmith.sources.opening import open_model
 
@@ -183,14 +180,26 @@ def test_the_docs_are_current_and_their_example_works(overrides, monkeypatch, ow
     assert refreshed(page) == page, "run `make docs`"
 
 
-def test_a_latent_cache_is_not_divided_among_gpus(tmp_path):
-    config = json.loads((llama_shaped(tmp_path, "8B") / "config.json").read_text())
-    folder = save_config(tmp_path / "latent", config | {"kv_lora_rank": 512, "qk_rope_head_dim": 64})
-    offer = adviser(folder, tp=8, context_length=1, concurrency=1).offer()
-    assert offer.footprint.fullest.cache == 32 * 576 * 2
+def test_deepseek_v3_in_nvfp4_is_split_evenly_and_its_latent_cache_is_not_split(tmp_path):
+    folder = save_config(
+        tmp_path / "v3", {"model_type": "deepseek_v3", "dtype": "bfloat16"}
+    )  # the defaults are its sizes
+    stage = adviser(folder, format="nvfp4", tp=8, context_length=1, concurrency=1).offer().footprint.fullest
+    assert stage.weights == pytest.approx(671e9 * 4.5 / 8 / 8, rel=0.03)
+    assert stage.cache == 61 * (512 + 64) * 2
 
 
-def test_a_draft_is_served_beside_its_base_model(llama):
-    recipe = Recipe(model=str(llama))
-    words = shlex.split(serving_command("vllm", recipe.changed(base_model="a/b"), open_model(recipe), "/it's é"))
-    assert (words[2], json.loads(words[-1])["model"]) == ("a/b", "/it's é")
+def test_sliding_layers_keep_only_their_window(tmp_path):
+    """Gemma 3 27B attends to the whole context in every sixth layer."""
+    sizes = {"hidden_size": 5376, "num_hidden_layers": 62, "num_attention_heads": 32, "num_key_value_heads": 16}
+    sizes |= {"head_dim": 128, "intermediate_size": 21504, "sliding_window": 1024, "model_type": "gemma3_text"}
+    offer = adviser(save_config(tmp_path / "27b", sizes), context_length=131072, concurrency=4).offer()
+    assert offer.footprint.fullest.cache == 4 * (10 * 131072 + 52 * 1024) * 16 * 2 * 128 * 2
+
+
+@pytest.mark.parametrize("settings", [{}, {"gpu": "H100", "tp": 2}, {"gpu": "H100"}])
+def test_the_budget_offered_for_a_mix_lies_between_4_and_8_bits_and_fits(settings, tmp_path):
+    asked = adviser(llama_shaped(tmp_path, "70B"), runtime="vllm", **settings)
+    offer = asked.mix().offer
+    assert 1.1 * asked.offer("int4_awq").weight_bytes < offer.recipe.max_size < 0.9 * asked.offer("fp8").weight_bytes
+    assert offer.shortfall == 0

@@ -74,7 +74,10 @@ def test_a_later_rule_wins_and_an_exclusion_wins_over_all(dense):
     ],
 )
 def test_a_pattern_that_cannot_work_is_refused_by_both_options(pattern, words, dense):
-    for option, settings in (("--exclude", {"exclude": pattern}), ("--layer-format", {"layer_format": f"{pattern}=fp8"})):
+    for option, settings in (
+        ("--exclude", {"exclude": pattern}),
+        ("--layer-format", {"layer_format": f"{pattern}=fp8"}),
+    ):
         (problem,) = plan(dense, format="int8_wo", **settings).problems
         assert str(problem).startswith(f"{option} '{pattern}")
         assert words in str(problem)

@@ -1,15 +1,15 @@
 import shutil
 import subprocess
 import sys
-from typing import get_args
 
 import pytest
 
 from support.checkpoints import plan
 from support.models import edit_config, save_config
-from weightsmith.formats.catalogue import FormatName
+from weightsmith.formats.catalogue import FORMATS
 from weightsmith.hardware import capability_of
 from weightsmith.planning.runtimes.support import GENERATIONS, RUNTIMES
+from weightsmith.targets import modelopt
 
 NINE_HEADS = {
     "model_type": "llama",
@@ -130,7 +130,7 @@ def test_the_runtime_picks_the_target(family, settings, route, request):
         ({"format": "int4_wo", "group_size": 64, **RANKS}, "one scale for each row"),
         ({"calibration": {"split": "test"}}, "--calib-split has no effect"),
         ({"revision": "main"}, "--revision has no effect"),
-        ({"exclude": ["q_proj"]}, "Also left unquantized"),
+        ({"exclude": ["q_proj"], "version": 1}, "Also left unquantized"),
         ({"gpu": "Rubin"}, "is unknown"),
         ({"gpu": "A100", "runtime": "vllm"}, "16-bit activations"),
         ({"gpu": "A100", **RANKS}, "No runtime is known to serve"),
@@ -142,10 +142,12 @@ def test_nothing_is_ignored_or_changed_in_silence(settings, warning, llama):
     assert any(warning in text for text in planned.warnings), planned.warnings
 
 
-@pytest.mark.parametrize("format", get_args(FormatName))
+@pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("route", [{}, {"target": "modelopt"}, {"runtime": "transformers"}])
 def test_a_resolved_recipe_plans_to_itself(format, route, llama):
-    first = plan(llama, format=format, **route)
+    if route.get("target") == "modelopt" and format not in modelopt.STORAGE.keys() | {"full_prec"}:
+        route = {"target": "compressed-tensors"}
+    first = plan(llama, format=format, dtype="bfloat16", **route)
     again = plan(**first.recipe.model_dump())
     assert first.ok
     assert (again.recipe, again.files, again.warnings) == (first.recipe, first.files, first.warnings)

@@ -56,7 +56,8 @@ CASES = {
     "sglang-modelopt-on-ampere": ("llama", {"gpu": "A100", "target": "modelopt"}, {"gpu": "L4"}),
     "sglang-int8-scales": ("llama", {"format": "int8_sq", "smoothquant_form": "per_channel"}, {"runtime": "vllm"}),
     "sglang-marlin-width": ("odd", {"format": "int8_wo", "tp": 4}, {"format": "int4_wo"}),
-    "sglang-nvfp4-latent-attention": ("latent", {"format": "nvfp4"}, {"exclude": "kv_b_proj"}),
+    "vllm-latent-cache": ("latent", {"kv_cache": "fp8", "target": "modelopt"}, {"target": None}),
+    "transformers-expert-zero-points": ("experts", {"format": "int4_wo", "zero_point": True}, {"zero_point": False}),
     "trtllm-head": ("llama", {"lm_head": "fp8"}, {"lm_head": None}),
 }
 

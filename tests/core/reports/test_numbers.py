@@ -12,7 +12,7 @@ from support.checkpoints import QUICK, convert, plan, read_json
 from support.families import LLAMA, VOCABULARY, build_case, load_whole, save_whole
 from support.models import random_tokens, save_config, save_tokens, tiny_tokenizer
 from support.tensors import edited
-from weightsmith import Refused, load_recipe
+from weightsmith import load_recipe
 
 # The fields of compressed-tensors 0.9, which later releases only added to.
 OLD_ARGUMENTS = {"num_bits", "type", "symmetric", "group_size", "strategy", "block_structure", "dynamic", "actorder"}
@@ -36,7 +36,7 @@ def test_nvfp4_block_scales_stay_numbers_beside_an_extreme_block(method, own_lla
     assert (len(scales), int(codes.min()), int(codes.max())) == (14, 0x01, 0x7E)  # 0x7E is 448, and 0x7F is NaN
 
 
-def test_experts_that_are_stored_stacked_are_quantized_or_refused_but_never_left_in_floats(tokens, tmp_path, out):
+def test_experts_that_are_stored_stacked_are_never_left_in_floats(tokens, tmp_path, out):
     """MO PR#1323"""
     folder = build_case("qwen3-moe", tmp_path / "m").folder
     settings = {"format": "nvfp4", "runtime": "vllm", "calibration": tokens}
@@ -47,8 +47,7 @@ def test_experts_that_are_stored_stacked_are_quantized_or_refused_but_never_left
 
     save_file(model.state_dict(), folder / "model.safetensors")
     assert model.state_dict()["model.layers.0.mlp.experts.gate_up_proj"].ndim == 3
-    with pytest.raises(Refused, match=r"no place for model.layers.0.mlp.experts.down_proj"):
-        convert(folder, tmp_path / "stacked", **settings)
+    assert convert(folder, tmp_path / "stacked", **settings).quantized_parameters == report.quantized_parameters
 
 
 @pytest.mark.parametrize("name", ["mixtral", "qwen2-moe"])

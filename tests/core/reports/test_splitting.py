@@ -4,10 +4,18 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from support.checkpoints import QUICK, convert, distance, our_logits, plan, read_json, transformers_logits
+from support.checkpoints import (
+    GENERAL_TARGETS,
+    QUICK,
+    convert,
+    distance,
+    our_logits,
+    plan,
+    read_json,
+    transformers_logits,
+)
 from support.families import LLAMA, TOKENS, save_whole
 from support.models import random_tokens, save_config, save_tiny, save_tokens
-from weightsmith.targets import TARGETS
 
 RANKS = {"target": "trtllm-ranks"}
 SHAPE = {"model_type": "llama", "hidden_size": 256, "num_attention_heads": 4, "intermediate_size": 512}
@@ -19,7 +27,7 @@ def ranks_of(folder):
     return [load_file(path) for path in sorted(folder.glob("rank*.safetensors"))]
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", GENERAL_TARGETS)
 def test_heads_that_do_not_divide_are_refused_from_the_config_with_the_sizes_that_do(target, tmp_path):
     """TRT#2198"""
     heads = {"model_type": "qwen2", "hidden_size": 896, "num_attention_heads": 14, "num_key_value_heads": 2}
@@ -46,7 +54,7 @@ def test_fewer_kv_heads_than_ranks_are_copied_with_their_biases_and_scales(tmp_p
     assert distance(our_logits(out, TOKENS)[1], case.expected) < 0.25
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", GENERAL_TARGETS)
 def test_groups_that_would_straddle_two_ranks_are_padded_or_refused_by_the_plan(target, tmp_path):
     """TRT#2445, vllm#21695"""
     settings = {"format": "int4_awq", "group_size": 128, "tp": 2, "target": target}

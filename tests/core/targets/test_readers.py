@@ -89,7 +89,6 @@ def test_integer_experts_beside_an_fp8_head_have_the_format_that_sglang_asks_for
     [
         ("llama4_text", {"intermediate_size_mlp": 192, "head_dim": 32}, "feed_forward.experts"),
         ("granitemoe", {}, "block_sparse_moe.experts"),
-        ("gpt_oss", {"head_dim": 32}, "mlp.experts"),
     ],
 )
 def test_experts_that_stay_in_floats_are_ignored(model_type, settings, experts, tmp_path, out):
@@ -98,18 +97,13 @@ def test_experts_that_stay_in_floats_are_ignored(model_type, settings, experts, 
     ignored = read_json(out / "config.json")["quantization_config"]["ignore"]
     assert all(matches(ignored, f"{LAYER}.{experts}{end}") for end in ("", ".0.gate_proj", ".3.down_proj"))
     assert not any(matches(ignored, name) for name in ATTENTION)
-    if model_type == "llama4_text":
-        assert "at random" in str(plan(source, format="int8_wo", runtime="transformers").problems)
-        with pytest.raises(ValueError, match="would misread"):
-            AutoModelForCausalLM.from_pretrained(out)
-    else:
-        assert distance(transformers_logits(out, TOKENS), our_logits(out, TOKENS)[1]) < 2e-3
+    assert distance(transformers_logits(out, TOKENS), our_logits(out, TOKENS)[1]) < 2e-3
 
 
 @pytest.mark.parametrize("nesting", ["model", "model.language_model", "language_model.model"])
 def test_an_exclusion_matches_however_sglang_nests_the_language_model(nesting, calibration, tmp_path):
     source = build_case("qwen2.5-vl", tmp_path / "model").folder
-    asked = {"runtime": "sglang", "exclude": ["layers.1.self_attn.q_proj"], "calibration": calibration}
+    asked = {"runtime": "sglang", "exclude": ["layers.1.self_attn.[qkv]_proj"], "calibration": calibration}
     listed = settings_of(source, target="modelopt", **asked)["ignore"]
     wildcards = [wildcard.replace("attn.qkv", "attn.qkv_proj") for wildcard in listed]  # as SGLang does
     patterns = settings_of(source, target="compressed-tensors", **asked)["ignore"]

@@ -195,7 +195,7 @@ def install_stand_ins():
     linear.prefers_humming = lambda capability: False
     replace_function(linear, "init_mxfp4_linear_kernel", Mxfp4Kernel)
     model_settings.processor_has_attr = lambda *_, **__: False  # no processor loads without torchvision
-    torch.cuda.Event = torch.cuda.Stream = lambda: None
+    torch.cuda.Event = torch.cuda.Stream = type("Unused", (), {})
     vllm_mixers.install()
     for (kind, function), (enumeration, member) in EXPERT_BACKENDS.items():
         oracle = importlib.import_module(f"vllm.model_executor.layers.fused_moe.oracle.{kind}")

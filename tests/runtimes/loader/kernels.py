@@ -114,7 +114,9 @@ class Matrix:
         return functional.linear(self.rounded(x.float(), self.input_scale), self.weight, bias)
 
     @classmethod
-    def of(cls, codes, scale=None, *, global_scale=1, input_scale=None, zeros=None, bits=None, activations=None, block=None):
+    def of(
+        cls, codes, scale=None, *, global_scale=1, input_scale=None, zeros=None, bits=None, activations=None, block=None
+    ):
         """`activations` is "float" or "fp8" where the weights' type does not say how inputs are rounded."""
         if scale is None:
             return cls(codes.float())  # as it is for codes that were loaded without their scales, too

@@ -20,7 +20,9 @@ def causal_convolution(x, convolution):
 def gated_delta_rule(query, key, value, log_decay, beta):
     """Gated DeltaNet (Yang et al., 2024). The first three are [tokens, heads, size], and the rest [tokens, heads]."""
     query, key = (
-        (part * (part.square().sum(-1, keepdim=True) + 1e-6).rsqrt()).repeat_interleave(beta.shape[1] // key.shape[1], 1)
+        (part * (part.square().sum(-1, keepdim=True) + 1e-6).rsqrt()).repeat_interleave(
+            beta.shape[1] // key.shape[1], 1
+        )
         for part in (query, key)
     )
     state, outputs = 0, []

@@ -42,7 +42,9 @@ def attend_to_latents(layer, query, latent, rotary_key, **_):
 
 def run_delta_net(layer, mixed_qkv, b, a, core_attn_out):
     mixed = functional.silu(recurrences.causal_convolution(mixed_qkv, layer.conv1d))
-    query, key, value = mixed.split([size // layer.tp_size for size in (layer.key_dim, layer.key_dim, layer.value_dim)], -1)
+    query, key, value = mixed.split(
+        [size // layer.tp_size for size in (layer.key_dim, layer.key_dim, layer.value_dim)], -1
+    )
     query, key = (part.unflatten(-1, (-1, layer.head_k_dim)) for part in (query, key))
     log_decay = -layer.A_log.exp() * functional.softplus(a + layer.dt_bias)
     core_attn_out.copy_(recurrences.gated_delta_rule(query, key, value.view_as(core_attn_out), log_decay, b.sigmoid()))

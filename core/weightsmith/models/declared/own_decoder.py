@@ -83,9 +83,8 @@ class _Parts(nn.Module):
 class _StackedExperts(nn.Module):
     """A stand-in for a layer's experts. It holds their activation under the name that transformers gives it."""
 
-    def _apply_gate(self, both: Tensor) -> Tensor:
-        activated, linear = both.chunk(2, dim=-1)
-        return functional.silu(activated) * linear
+    gate_up_proj = None  # transformers' experts are gated if they have this name
+    act_fn = staticmethod(functional.silu)
 
 
 class _Layer(_Parts):

@@ -7,7 +7,7 @@ from typing import Any
 from ...architecture import Architecture, Key
 from ...errors import Problem
 
-_TRACED = Problem("Rank files need a class of TensorRT-LLM's own, so the general path has none.", "Use --runtime vllm.")
+_TRACED = Problem("Rank files need one of TensorRT-LLM's own classes, and this model has none.", "Use --runtime vllm.")
 
 
 @dataclass(frozen=True)

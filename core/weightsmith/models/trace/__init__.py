@@ -1,1 +1,1 @@
-"""Learns a model's layers and linears by running transformers' class without weights. This is the general path."""
+"""Learns a model's layers and linears by running transformers' class without weights."""

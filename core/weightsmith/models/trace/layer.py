@@ -123,7 +123,9 @@ class LayerTrace:
     def _linear(self, path: str, part: nn.Module, height: int, width: int) -> Module:
         is_narrow = width < _USUAL_GROUP and 2 * width < self._width  # it would force small groups on all the others
         is_tiny = height < _FEWEST_QUANTIZED_ROWS or height % 2 or is_narrow
-        is_needed_in_floats = _FLOATS_IN_SERVERS.search(path) or (self._has_f_a_proj and _FUSED_WITH_B_PROJ.search(path))
+        is_needed_in_floats = _FLOATS_IN_SERVERS.search(path) or (
+            self._has_f_a_proj and _FUSED_WITH_B_PROJ.search(path)
+        )
         is_small = (is_tiny or _ROUTER.search(path) or is_needed_in_floats) and not isinstance(part, Conv1D)
         role = _ROLES.get(path.partition(".")[2], "other")
         by_input = bool(_SPLIT_BY_INPUT.search(path))

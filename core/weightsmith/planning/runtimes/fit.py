@@ -192,12 +192,11 @@ class Fit:
                 yield f"reads {family.title}'s experts only as stacks of floats"
         if recipe.kv_cache and (not finds_cache or "kv_cache" in family.unloadable.get(self.runtime.name, ())):
             yield f"does not apply a quantized KV cache to {family.title}"
-        if (
-            architecture.experts
-            and architecture.runnable.expert_files == "apart"
-            and any(".experts." in path for path in picked_linears(recipe, architecture).excluded)
-        ):
-            yield "cannot load experts in floats beside quantized ones"
+        if architecture.experts and architecture.runnable.expert_files == "apart":
+            if any(".experts." in path for path in picked_linears(recipe, architecture).excluded):
+                yield "cannot load experts in floats beside quantized ones"
+            if self.is_mix or sum(self._formats.values()) > 1:
+                yield "reads the experts of all layers in one format"
 
     def _kernel_obstacles(self) -> Iterator[str]:
         recipe, capability = self.recipe, capability_of(self.recipe.gpu)

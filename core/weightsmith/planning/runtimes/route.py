@@ -91,7 +91,8 @@ def _way_out(fit: Fit, working: list[RuntimeName]) -> str:
         ways.append("--tp 1 --pp 1")
     if working:
         ways.append(f"--runtime {listed(working)}")
-    formats: list[FormatName] = [name for name in FORMATS if not obstacle(format=name)]
+    types = {name: support.dtype or fit.recipe.dtype for name, support in fit.runtime.formats.items()}
+    formats: list[FormatName] = [name for name in FORMATS if not obstacle(format=name, dtype=types.get(name))]
     if formats:
         ways.append(f"--format {listed(formats)}")
     return (

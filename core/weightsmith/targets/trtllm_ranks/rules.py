@@ -83,7 +83,7 @@ def problems(request: Request) -> list[Problem]:
         return found
     found = [*_class_problems(request, dialect), *_embedding_problems(request, dialect)]
     if recipe.format != "full_prec" and dialect is None:
-        return [*found, Problem(f"Rank files cannot hold {recipe.format}.", "Use --target modelopt.")]
+        return [*found, Problem(f"Rank files cannot hold {recipe.format}.", "Use --target compressed-tensors.")]
     if recipe.lm_head and recipe.lm_head != recipe.format:
         cause = f"Rank files have one format for all linears, so the head cannot be {recipe.lm_head}."
         found.append(Problem(cause, "Give --lm-head the value of --format, or use --target modelopt."))

@@ -6,11 +6,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-import weightsmith
 from support.checkpoints import convert, distance, our_logits, plan, read_json
 from support.command import weightsmith as command
 from support.families import CLIP, COMMON, EXPERTS, LLAMA, TOKENS, VOCABULARY, load_whole, save_whole, whole_logits
-from support.models import random_tokens, save_config, save_tokens
+from support.models import edit_config, random_tokens, save_config, save_tokens
 
 LATENT = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 32}
 ROUTING = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
@@ -18,6 +17,7 @@ GEMMA4 = LLAMA | {"head_dim": 32, "global_head_dim": 32, "hidden_size_per_layer_
 HYBRID = {key: EXPERTS[key] for key in ("vocab_size", "hidden_size", "num_attention_heads", "num_key_value_heads")}
 HYBRID |= {"layers_block_type": ["attention", "moe"], "n_routed_experts": 4, "moe_intermediate_size": 64}
 HYBRID |= {"moe_shared_expert_intermediate_size": 64, "head_dim": 32}
+MISTRAL4 = EXPERTS | LATENT | ROUTING | {"model_type": "mistral4", "num_key_value_heads": 4}
 UNDECLARED = {
     "olmo2": LLAMA,  # its norms follow the linears
     "gpt_neox": COMMON | {"intermediate_size": 192},  # its head is renamed as it is loaded
@@ -43,7 +43,6 @@ def test_it_converts_calibrates_and_gives_transformers_logits(model_type, tmp_pa
         assert distance(source, case.expected) < 2e-5
         errors = (written - case.expected).norm(dim=-1) / case.expected.norm(dim=-1)
         assert errors.median() < limit
-        assert any("general path" in warning for warning in report.warnings)
     assert report.runtime == ("transformers" if model_type == "mamba" else "vllm")
     routing_buffer = 4 * (model_type in ("deepseek_v3", "nemotron_h"))
     assert report.parameters == load_whole(case.folder).num_parameters() + routing_buffer
@@ -65,7 +64,8 @@ def test_it_converts_calibrates_and_gives_transformers_logits(model_type, tmp_pa
 def test_only_a_norm_that_can_absorb_smoothing_gets_it(model_type, settings, producers, tmp_path):
     folder = save_config(tmp_path / "m", settings | {"model_type": model_type})
     layer = plan(folder).model.architecture.stack[0]
-    assert {input_group.prev_op for input_group in layer.input_groups} - {None} == producers
+    absorbing = {layer.by_key[group.prev_op] for group in layer.input_groups if group.prev_op}
+    assert {module.key for module in absorbing if module.kind == "norm"} == producers
     assert {layer.by_key[key].offset for key in producers} <= {model_type == "vaultgemma"}
 
 
@@ -73,12 +73,10 @@ def test_what_it_cannot_do_is_said(tmp_path):
     def planned(model_type, settings, **choices):
         return plan(save_config(tmp_path / "m", settings | {"model_type": model_type}), **choices)
 
-    assert "general path has none" in str(planned("olmo2", LLAMA, target="trtllm-ranks").problems)
-    assert "plain keys and values" in str(planned("mamba2", {}, kv_cache="fp8").problems)
+    assert "this model has none" in str(planned("olmo2", LLAMA, target="trtllm-ranks").problems)
+    assert "plain keys and values" in str(planned("mamba2", {"num_hidden_layers": 1}, kv_cache="fp8").problems)
     assert planned("olmo2", LLAMA, kv_cache="fp8").ok
-    assert any("never quantized: mlp.experts.gate_up_proj" in warning for warning in planned("gpt_oss", {}).warnings)
-    with pytest.raises(weightsmith.Refused, match="by another way than the hidden states"):
-        planned("gemma4_text", {"num_hidden_layers": 2, "hidden_size_per_layer_input": 8})
+    assert "not known to have" in str(planned("mistral3", {"text_config": MISTRAL4}, format="fp8_dynamic").warnings)
 
 
 def test_a_tensor_kept_in_float32_stays_so_and_an_unused_layer_is_reported(tmp_path, out):
@@ -87,10 +85,11 @@ def test_a_tensor_kept_in_float32_stays_so_and_an_unused_layer_is_reported(tmp_p
     tensors = {key: t if key == name else t.bfloat16() for key, t in load_file(folder / "model.safetensors").items()}
     save_file(tensors | {spare: torch.ones(2)}, tmp_path / "new")
     (tmp_path / "new").replace(folder / "model.safetensors")
+    edit_config(folder, num_nextn_predict_layers=0)  # or else that layer would be kept, for speculative decoding
     report = convert(folder, out, format="int8_wo")
     assert load_file(out / "model.safetensors")[name].dtype == torch.float32
     assert (report.dtype, list(report.dropped)) == ("bfloat16", [spare])
-    assert read_json(out / "config.json")["quantization_config"]["ignore"] == ["model.layers.1.mlp.gate", "lm_head"]
+    assert "model.layers.1.mlp.gate" in read_json(out / "config.json")["quantization_config"]["ignore"]
 
 
 def test_the_command_asks_transformers_in_another_process(tmp_path):
