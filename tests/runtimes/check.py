@@ -37,7 +37,8 @@ HOPPER, BLACKWELL = 90, 100
 TOLERANCE = {"weights only": 0.002, "activations too": 0.05, "by token, on several GPUs": 0.15}
 EXPERTS_FACTOR = 2  # such a rounding may also send a token to another expert
 FLOAT32_NOISE = 2e-7
-ONLY_ON_GPUS = ("deepseek_v4", "kimi_linear")  # their forward passes are fused kernels throughout
+# vLLM's forward passes for the first two are fused kernels throughout. Its Gemma 3n differs from transformers' in floats.
+WITHOUT_LOGITS = ("deepseek_v4", "kimi_linear", "gemma3n_text")
 
 
 @dataclass
@@ -87,7 +88,7 @@ def simulate(plan, folder):
 def check(loader, folder, plan, *, simulated=None, capability=None):
     """Load `folder` with its report's command. `simulated` is `simulate`'s result, if the files have changed since."""
     architecture = plan.model.architecture
-    if architecture.output != "logits" or plan.model.family.name in ONLY_ON_GPUS:
+    if architecture.output != "logits" or plan.model.family.name in WITHOUT_LOGITS:
         return check_weights(loader, folder, plan)
     tokens, source, simulation = simulated or simulate(plan, folder)
     with tempfile.NamedTemporaryFile() as file:

@@ -34,12 +34,12 @@ def source_of(tmp_path_factory):
 
 @pytest.fixture
 def converted(source_of, out):
-    """Convert a model of `MODELS`, and return its plan. What the plan refuses is skipped, with the plan's reason."""
+    """Convert a model of `MODELS`, and return its plan. What the plan may refuse is skipped, with its reason."""
 
-    def run(runtime, model, **settings):
+    def run(runtime, model, *, may_be_refused=True, **settings):
         source = source_of(model)
         recipe = recipe_for(source, runtime=runtime, verify=True, calibration=CALIBRATION, **settings)
-        if problems := plan(recipe).problems:
+        if may_be_refused and (problems := plan(recipe).problems):
             pytest.skip(f"the plan refuses it: {problems[0].cause}")
         convert(recipe, out)
         return replanned(out, {"model": str(source)})

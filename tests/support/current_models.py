@@ -67,10 +67,14 @@ _LLAMA4_TOWER = _SQUARE_TOWER | _LLAMA4_TOWER | {"projector_output_dim": 32}
 _DEEPSEEK_V4 = _PLAIN | _TOP_2 | _INDEXER | {"n_routed_experts": 4, "mlp_layer_types": ["hash_moe", "moe"]}
 _DEEPSEEK_V4 |= {"num_key_value_heads": 1, "head_dim": 128, "q_lora_rank": 128, "o_lora_rank": 128, "o_groups": 2}
 _DEEPSEEK_V4 |= {"layer_types": ["compressed_sparse_attention", "heavily_compressed_attention"], "sliding_window": 8}
+_DEEPSEEK_V4["expert_dtype"] = "fp8"  # with "fp4", vLLM's class for CPUs renames scales that the one for GPUs does not
 _KIMI = {"text_config": _DEEPSEEK | {"model_type": "deepseek_v3"}, "tie_word_embeddings": False}
 _KIMI |= {"vision_config": _TOWER | {"pos_emb_height": 2, "pos_emb_width": 2}, "projection_hidden_size": 32}
 _KIMI_LINEAR = _DENSE | _LATENT | _HYBRID | {"q_lora_rank": None, "linear_head_dim": 32, "linear_num_heads": 4}
 _KIMI_LINEAR |= {"mlp_layer_types": ["dense", "sparse"], "moe_intermediate_size": 128, "num_experts": 4}
+_KIMI_LINEAR |= {"num_experts_per_token": 2, "first_k_dense_replace": 1, "mla_use_nope": True}
+_KIMI_LINEAR["linear_attn_config"] = {"kda_layers": [1], "full_attn_layers": [2], "num_heads": 4, "head_dim": 32}
+_KIMI_LINEAR["linear_attn_config"]["short_conv_kernel_size"] = 4
 _NEMOTRON_H = {key: value for key, value in _GQA.items() if key != "num_hidden_layers"} | _TOP_2
 _NEMOTRON_H |= {"mamba_num_heads": 4, "mamba_head_dim": 64, "ssm_state_size": 16, "n_groups": 1, "chunk_size": 16}
 _NEMOTRON_H |= {"n_routed_experts": 4, "moe_shared_expert_intermediate_size": 128}
@@ -99,7 +103,7 @@ TYPES = {
     "deepseek-v3.2": ("deepseek_v32", _DEEPSEEK | _INDEXER),
     "deepseek-v4": ("deepseek_v4", _DEEPSEEK_V4),
     "kimi-k2.5": ("kimi_k25", _KIMI),
-    "kimi-linear": ("kimi_linear", _KIMI_LINEAR | {"num_experts_per_token": 2}),
+    "kimi-linear": ("kimi_linear", _KIMI_LINEAR),
     "glm-4.5": ("glm4_moe", _GQA | _DEEPSEEK_EXPERTS),
     "glm-5": ("glm_moe_dsa", _DEEPSEEK | _INDEXER),
     "minimax-m2": (
@@ -123,6 +127,11 @@ STORED_FORMS = [
     *("deepseek-v3+mtp+fp8", "minimax-m2+fp8"),
 ]
 GENERATORS = [*(name for name in TYPES if name not in AUTO_CLASSES), *STORED_FORMS]
+# transformers reads these names, but writes others.
+_PUBLISHED_NAMES = {
+    "deepseek-v4": {"model.": "", "embed_tokens": "embed", "hc_head.hc": "hc_head", "attn.norm": "attn.kv_norm"},
+    "kimi-linear": {"layers.0.block_sparse_moe": "layers.0.mlp"},
+}
 POOLING_FILES = {
     "modules.json": [
         {"idx": 0, "name": "0", "path": "", "type": "sentence_transformers.models.Transformer"},
@@ -151,11 +160,15 @@ def save_current(name, folder, **changes):
         elif parameter.ndim == 1:
             parameter += 0.1 * torch.randn_like(parameter)
             parameter[::50] += 2 * key.endswith("norm.weight")
+    for table in (table for key, table in model.named_buffers() if key.endswith("tid2eid")):  # each token's experts
+        table.copy_(torch.rand(len(table), 4).argsort()[:, :2])
     model.bfloat16().save_pretrained(folder, save_original_format="stacked" not in forms)
-    for form, rewrite in (("deepseek-v4", _in_deepseeks_names), ("mtp", _with_mtp_layer), ("fp8", _in_fp8_blocks)):
-        if form in (kind, *forms):
-            tensors = rewrite(load_file(folder / "model.safetensors", backend="pread"), folder, kind)
-            save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    tensors = load_file(folder / "model.safetensors", backend="pread")
+    for saved, published in _PUBLISHED_NAMES.get(kind, {}).items():
+        tensors = {key.replace(saved, published): tensor for key, tensor in tensors.items()}
+    tensors = _with_mtp_layer(tensors, folder, kind) if "mtp" in forms else tensors
+    tensors = _in_fp8_blocks(tensors, folder) if "fp8" in forms else tensors
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     for file, content in POOLING_FILES.items() if kind == "embedder" else ():
         (folder / file).parent.mkdir(exist_ok=True)
         (folder / file).write_text(json.dumps(content))
@@ -167,18 +180,6 @@ def save_current(name, folder, **changes):
 
 def mtp_prefixes(folder):
     return ("mtp.", f"model.layers.{read_json(folder / 'config.json').get('num_hidden_layers')}.")
-
-
-def _in_deepseeks_names(tensors, folder, kind):
-    """transformers reads these names, but does not write them all."""
-    for saved, published in (
-        ("model.", ""),
-        ("embed_tokens", "embed"),
-        ("hc_head.hc", "hc_head"),
-        ("attn.norm", "attn.kv_norm"),
-    ):
-        tensors = {key.replace(saved, published): tensor for key, tensor in tensors.items()}
-    return tensors
 
 
 def _with_mtp_layer(tensors, folder, kind):
@@ -201,7 +202,7 @@ def _with_mtp_layer(tensors, folder, kind):
     return tensors | added | {f"{outer}{joint}.weight": torch.randn(HIDDEN, 2 * HIDDEN).bfloat16()}
 
 
-def _in_fp8_blocks(tensors, folder, kind):
+def _in_fp8_blocks(tensors, folder):
     for key in [key for key in tensors if re.search(r"(self_attn|mlp|experts)\.(.*proj.*|\d+\.w\d)\.weight", key)]:
         rows, columns = tensors[key].shape
         scales = (1 + torch.rand(-(-rows // 128), -(-columns // 128))) / 1024

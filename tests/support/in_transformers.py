@@ -104,7 +104,7 @@ def assert_transformers_agrees(name, source, out, format):
     assert not report.dropped
     tokens = verification_tokens(out)
     unpacked = {"quantization_config": transformers.FineGrainedFP8Config(dequantize=True)} if "+fp8" in name else {}
-    expected = logits(load(source, "bfloat16", **unpacked).float() if unpacked else load(source), tokens)
+    expected = logits(torch.nn.Module.float(load(source, "bfloat16", **unpacked)) if unpacked else load(source), tokens)
     assert distance(our_logits(out, tokens)[0], expected) < 1e-4
     if name in ONLY_FLOAT_STACKS:
         with pytest.raises(ValueError, match="would misread"):
@@ -113,7 +113,7 @@ def assert_transformers_agrees(name, source, out, format):
             loaded = load(out, config=config)
     else:
         loaded = load(out)
-    found = kl(expected, logits(loaded.float(), tokens))
+    found = kl(expected, logits(torch.nn.Module.float(loaded), tokens))
     if settings["format"] != "fp8_dynamic":
         assert found == pytest.approx(report.quality.kl, rel=0.02)
     elif any(".experts." in tensor for tensor in tensor_headers(out)):  # whose inputs transformers does not round

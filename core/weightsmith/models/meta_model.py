@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -26,15 +27,15 @@ _EXTRA_VALUES = (None, 1, 0, 2)
 @contextmanager
 def transformers_silenced() -> Iterator[None]:
     """Silences transformers. The core never prints, and what it has to say here is about its own deprecations."""
-    from transformers import logging
+    from transformers import logging as log
 
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
+    verbosity = log.get_verbosity()
+    log.set_verbosity_error()
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
-        logging.set_verbosity(verbosity)
+        log.set_verbosity(verbosity)
 
 
 @transformers_silenced()
@@ -87,6 +88,11 @@ def ones_without_memory(like: Tensor, device: torch.device) -> Tensor:
     return torch.ones((), dtype=like.dtype, device=device).expand(like.shape)
 
 
+def _is_no_fallback_notice(record: logging.LogRecord) -> bool:
+    """transformers says so when a Mamba layer first runs without its optional kernels, and the core never prints."""
+    return "falling back to its reference" not in record.getMessage()
+
+
 class _Stop(Exception):
     """Ends a forward pass that has shown what was wanted."""
 
@@ -96,6 +102,7 @@ class MetaModel:
 
     def __init__(self, model: nn.Module, layers_path: str, head_path: str, device: torch.device) -> None:
         self.model, self._device = model, device
+        logging.getLogger("transformers.integrations.hub_kernels").addFilter(_is_no_fallback_notice)
         self.layers: list[nn.Module] = list(model.get_submodule(layers_path).children())
         self._visit: Visit = lambda index, hidden, arguments: hidden
         self.extra_value: object = None

@@ -86,6 +86,14 @@ class Matrix:
         return torch.cat([self.rows(range(row, row + 1)) for row in distinct.tolist()])[places]
 
 
+def referenced_rows(ref: WeightRef, stored: Tensor) -> Tensor:
+    """The weight [out, in] or the bias that a reference means, from its stored tensor or its expert's part of that."""
+    tensor = stored.T if ref.transposed else stored
+    if ref.rows is not None:
+        return tensor[ref.rows.start : ref.rows.stop : ref.rows.step].clone(memory_format=torch.contiguous_format)
+    return tensor.contiguous()
+
+
 class SourceWeights:
     """Reads a model's tensors by module, in their stored type, with every linear as [out, in]."""
 
@@ -138,11 +146,7 @@ class SourceWeights:
             tensor = read(range(ref.expert, ref.expert + 1))[0]
         else:
             tensor = self.tensor(ref.tensor)[ref.expert].clone()
-        if ref.transposed:
-            tensor = tensor.T
-        if ref.rows is not None:
-            return tensor[ref.rows.start : ref.rows.stop : ref.rows.step].clone(memory_format=torch.contiguous_format)
-        return tensor.contiguous()
+        return referenced_rows(ref, tensor)
 
     def _slicer(self, usual_name: str) -> Callable[[range], Tensor] | None:
         """A function that reads a stretch of a tensor's first axis, if the tensor's file allows that."""

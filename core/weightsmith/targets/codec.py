@@ -142,7 +142,7 @@ def _packed(field: Field, scheme: QuantScheme | None, value: Tensor, dtype: torc
     elif scheme and field.holds in _BY_BLOCK:
         value = value[:: scheme.weights.block_rows]
     if field.form == "column_words":
-        return packing.pack_words(value.T.float(), _bits(scheme)).T
+        return packing.pack_words(_transposed(value).float(), _bits(scheme)).T
     if field.reciprocal:
         value = 1 / value
     if field.holds == "scale" and field.dtype == "U8":
@@ -153,10 +153,15 @@ def _packed(field: Field, scheme: QuantScheme | None, value: Tensor, dtype: torc
     return value.T if field.transposed else value
 
 
+def _transposed(value: Tensor) -> Tensor:
+    """A copy with plain strides. torch calls a single row contiguous whatever they are, but will not view it so."""
+    return value.T.clone(memory_format=torch.contiguous_format)
+
+
 def _unpacked(entry: Entry, field: Field, scheme: QuantScheme | None, value: Tensor) -> Tensor:
     value, rows = value.T if field.transposed else value, sum(len(piece.rows) for piece in entry.pieces)
     if field.form == "column_words":
-        return packing.unpack_words(value.T, _bits(scheme), rows).T
+        return packing.unpack_words(_transposed(value), _bits(scheme), rows).T
     if packers := _packers(field, scheme, len(entry.pieces[0].columns or ())):
         codes: Tensor = packers[1](value)
         return codes

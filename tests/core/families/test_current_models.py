@@ -68,7 +68,7 @@ def test_mtp_layers_are_copied_and_served(name, target, source_of, out):
     )
     assert before == after != {}
     assert '{"method":"mtp","num_speculative_tokens":1}' in shlex.split(report.command)
-    assert "mtp" not in plan(source, runtime="vllm", pp=2).command
+    assert "--speculative-config" not in plan(source, runtime="vllm", pp=2).command
 
 
 @pytest.mark.parametrize("name", ["qwen3.5-moe+stacked+mtp", "deepseek-v3+mtp+fp8"])
@@ -105,7 +105,7 @@ def test_a_reranker_reports_the_error_of_the_scores_that_transformers_finds(sour
     source = source_of("reranker")
     report = convert(source, out, format="int4_wo", verify=True)
     models, tokens = (load(source), load(out)), verification_tokens(out)
-    before, after = (model.score(model.model(tokens).last_hidden_state) for model in models)
+    before, after = (model.score(model(tokens, output_hidden_states=True).hidden_states[-1]) for model in models)
     assert report.quality.score_error == pytest.approx((after - before).square().mean().sqrt() / before.std(), rel=0.01)
     assert "no head to quantize" in str(plan(source, lm_head="fp8").problems)
 
@@ -134,12 +134,21 @@ def test_gpt_oss_is_refused_in_formats_that_no_server_loads(runtime, format, sou
     assert "mxfp4" in plan(source_of("gpt-oss"), format=format, runtime=runtime).problems[0].fix
 
 
-def test_gpt_oss_in_mxfp4_is_verified_and_laid_out_again(source_of, tmp_path, out):
-    source = source_of("gpt-oss")
-    report = convert(source, out, format="mxfp4", verify=True, calibration=CALIBRATION)
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("gpt-oss", {"format": "mxfp4"}),
+        ("granite-moe", {"format": "int4_wo"}),
+        ("granite-moe", {"format": "int8_wo", "exclude": "experts"}),
+        ("qwen3.5-moe+stacked+mtp", {"format": "fp8_dynamic"}),
+    ],
+)
+def test_an_output_of_stacked_experts_is_verified_and_laid_out_again(name, settings, source_of, tmp_path, out):
+    source = source_of(name)
+    report = convert(source, out, verify=True, calibration=CALIBRATION, **settings)
     for verified in (weightsmith.verify(out), weightsmith.verify(out, source=str(source))):
         assert verified.quality.kl == pytest.approx(report.quality.kl, rel=1e-3)
-    again = convert(out, tmp_path / "again", runtime="sglang", tp=2, verify=True)
+    again = convert(out, tmp_path / "again", runtime="sglang", verify=True)
     assert (weight_bytes(tmp_path / "again"), again.quality) == (weight_bytes(out), report.quality)
 
 

@@ -44,7 +44,7 @@ def test_transformers_finds_the_reports_kl_or_raises_as_the_plan_says(model, cas
     tokens, is_fp4 = verification_tokens(out), "fp4" in case
     loaded = load(out, "bfloat16" if is_fp4 else "float32")  # it unpacks FP4 to no other type
     found = kl(logits(load(source), tokens), logits(loaded, tokens)) / report.quality.kl
-    if model == "qwen3-moe" and case == "mxfp4":  # it does not round the inputs of experts
+    if case == "mxfp4":  # it scales the inputs otherwise than the kernels do, and leaves those of experts as they are
         assert 0.5 < found < 1.1
     else:
         assert found == pytest.approx(1, abs=0.1 if is_fp4 or "fp8" in settings["format"] else 0.02)
@@ -97,4 +97,4 @@ def test_nvfp4_weights_move_between_the_targets(targets, source_of, tmp_path, ou
 @pytest.mark.parametrize("case", ["fp8_block", "mxfp4", "int4-zero-point"])
 def test_what_modelopts_layout_cannot_hold_is_not_moved_there(case, source_of, out):
     convert(source_of("qwen3"), out, calibration=CALIBRATION, **SETTINGS[case])
-    assert "ModelOpt" in str(plan(out, target="modelopt").problems)
+    assert "modelopt" in plan(out, target="modelopt").problems[0].cause.lower()

@@ -10,7 +10,7 @@ import os
 import re
 from argparse import ArgumentParser
 from itertools import product
-from unittest.mock import patch
+from unittest.mock import MagicMock, patch
 
 os.environ |= {"VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 os.environ["VLLM_KIMI_K3_GEMM_AR"] = "0"  # a GPU kernel that Kimi's class would import
@@ -36,6 +36,7 @@ from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.models import registry
 from vllm.platforms import PlatformEnum, current_platform
 from vllm.platforms.interface import DeviceCapability
+from vllm.transformers_utils import processor
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.attention.backends import cpu_attn
 
@@ -195,6 +196,7 @@ def install_stand_ins():
     linear.prefers_humming = lambda capability: False
     replace_function(linear, "init_mxfp4_linear_kernel", Mxfp4Kernel)
     model_settings.processor_has_attr = lambda *_, **__: False  # no processor loads without torchvision
+    replace_function(processor, "cached_get_image_processor", lambda *_, **__: MagicMock())
     torch.cuda.Event = torch.cuda.Stream = type("Unused", (), {})
     vllm_mixers.install()
     for (kind, function), (enumeration, member) in EXPERT_BACKENDS.items():
@@ -253,6 +255,8 @@ def load(arguments, rank, store, capability, ledger):
         with ledger.watching(model, "" if model_config is config.model_config else "mtp:"):
             fill(model, model_config)
         for layer in (module for module in model.modules() if isinstance(module, RoutedExperts)):
+            if getattr(layer.quant_method, "use_a16", False):  # it makes scales for inputs that it will not round
+                ledger.unfilled = [name for name in ledger.unfilled if not re.search(r"_input_(global_)?scale$", name)]
             layer.quant_method.process_weights_after_loading = lambda layer: None
 
     loader.get_all_weights, loader.load_weights = lambda *args: ledger.offer(read(*args)), fill_watched

@@ -6,18 +6,20 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ...architecture import CACHE, Block, Layer
+from ...architecture import CACHE, Block, Layer, WeightRef
 from ...compute.tensor_io import TORCH_DTYPES
 from ...dtypes import ceil_div
 from ...errors import Failed
-from ...formats.packing import unpack_words
+from ...formats.packing import unpack_fp4, unpack_words
 from ...formats.quantize import CODE_TYPE, BlockTensors, ModuleTensors
 from ...formats.spec import BITS
 from ...targets.codec import decode
 from ...targets.layout import BlockLayout, Entry, Piece, StoredTensor
 from ..model import Model
+from ..tensors import referenced_rows
 from .decoding import real_scales, real_stack, real_weight
 from .named_tensors import GROUP_INDEX, NamedTensors, StoredLinear
+from .stacks import StoredStack
 
 _NO_BLOCK = Block("layer", "", Layer(()))
 
@@ -43,15 +45,17 @@ class NamedReader:
         block, checkpoint = layout.block, self._checkpoint
         tensors: BlockTensors = {}
         for module in block.modules:
-            first, *bias = (model.source_name(name) or name for name in block.stored_shapes(module))
-            if module.key in layout.schemes:
+            refs = block.weight_refs(module)
+            first, *bias = (ref._replace(tensor=model.source_name(ref.tensor) or ref.tensor) for ref in refs)
+            if module.key not in layout.schemes:
+                tensors[module.key] = {"tensor" if module.kind == "tensor" else "weight": self._referenced(first)}
+            elif first.expert is not None:
+                tensors[module.key] = self._mxfp4_expert(checkpoint.stacks[first.tensor], first.expert)
+            else:
                 path = checkpoint.path_of(model, block, module)
                 tensors[module.key] = self._decoded(path, checkpoint.linears[path])
-            else:
-                value = self.floats(first).T.contiguous() if module.transposed else self.floats(first)
-                tensors[module.key] = {"tensor" if module.kind == "tensor" else "weight": value}
             if bias:
-                tensors[module.key]["bias"] = self._stored(bias[0])
+                tensors[module.key]["bias"] = self._referenced(bias[0])
         if layout.cache and block.layer is not None:
             scales = checkpoint.cache_scales.get(block.layer, {})
             stored: ModuleTensors = {what: self._stored(name).float().reshape(()) for what, name in scales.items()}
@@ -60,6 +64,15 @@ class NamedReader:
 
     def _stored(self, name: str) -> Tensor:
         return self._read(name, None)
+
+    def _referenced(self, ref: WeightRef) -> Tensor:
+        if ref.expert is None:
+            return referenced_rows(ref, self.floats(ref.tensor))
+        return referenced_rows(ref, self.floats(ref.tensor, range(ref.expert, ref.expert + 1))[0])
+
+    def _mxfp4_expert(self, stack: StoredStack, expert: int) -> ModuleTensors:
+        codes, scales = (self._read(name, range(expert, expert + 1))[0] for name in (stack.codes, stack.scales))
+        return {"weight": unpack_fp4(codes.flatten(1)).to(CODE_TYPE), "scale": real_scales(scales)}
 
     def _decoded(self, path: str, linear: StoredLinear) -> ModuleTensors:
         by_block = {

@@ -133,6 +133,8 @@ class NamedTensors:
     @property
     def oddity(self) -> str | None:
         """What keeps its activations from being rounded here as a runtime rounds them."""
+        if not all(stack.is_mxfp4 for stack in self.stacks.values()):
+            return "stacked experts with FP8 activations"
         return next((part.oddity for part in (self.marks.cache, *self.linears.values()) if part and part.oddity), None)
 
     def path_of(self, model: Model, block: Block, module: Module) -> str:
@@ -146,6 +148,8 @@ class NamedTensors:
         def laid_out(block: Block) -> BlockLayout:
             paths = {module.key: self.path_of(model, block, module) for module in block.linears}
             schemes = {key: self.linears[path].scheme for key, path in paths.items() if path in self.linears}
+            stacked = (m for m in block.linears if model.source_name(block.weight_refs(m)[0].tensor) in self.stacks)
+            schemes |= {module.key: QuantScheme(_MXFP4) for module in stacked}
             return BlockLayout(block, model.dtype, schemes, (), cache if block.kind == "layer" else None)
 
         return Layout(
