@@ -132,6 +132,8 @@ def _loading_faults(answer, folder, plan):
     others = (t.name for block in plan.layout.blocks if block.block.kind == "passthrough" for t in block.tensors())
     is_speculating = answer.get("speculates", False)
     passthrough = {n for n in others if not (is_speculating and n.startswith(plan.model.architecture.mtp_paths))}
+    if plan.model.architecture.has_latent_cache:  # its scales are 1, which is also what a runtime takes without them
+        passthrough |= {name for name in stored_names(folder) if name.endswith((".k_scale", ".v_scale"))}
     if unconsumed := sorted({*answer["unconsumed"], *stored_names(folder) - set(answer["tensors"])} - passthrough):
         yield f"{len(unconsumed)} tensors reached no parameter: {unconsumed[:6]}"
     if answer["unfilled"]:

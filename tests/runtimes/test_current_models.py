@@ -1,4 +1,4 @@
-"""Each of today's model types in vLLM's loader, and in SGLang's those that need no further stand-ins."""
+"""Each of today's model types in vLLM's loader."""
 
 import pytest
 
@@ -24,9 +24,14 @@ def test_vllm_lacks_mistral_4_as_the_plan_says(loads):
         loads("vllm", "mistral4", may_be_refused=False, format="full_prec")
 
 
-@pytest.mark.parametrize("name", ["deepseek-v3", "qwen3-next", "qwen3.5", "nemotron-h", "granite4-h", "lfm2"])
-def test_vllm_reads_the_scales_of_a_latent_or_a_hybrids_kv_cache(name, loads):
-    loads("vllm", name, may_be_refused=False, format="int8_wo", kv_cache="fp8")
+@pytest.mark.parametrize("name", [name for name in IN_VLLM if "+" not in name])
+def test_vllm_quantizes_its_kv_cache_as_the_report_does(name, loads):
+    is_expected = name in ("deepseek-v3", "qwen3-next", "qwen3.5", "nemotron-h", "granite4-h")
+    loads("vllm", name, may_be_refused=not is_expected, format="int8_wo", kv_cache="fp8")
+
+
+def test_vllm_takes_a_latent_cache_in_modelopts_layout(loads):
+    loads("vllm", "deepseek-v3", may_be_refused=False, format="nvfp4_wo", kv_cache="fp8", target="modelopt")
 
 
 @pytest.mark.parametrize("name", ["deepseek-v3+mtp+fp8", "qwen3.5-moe+stacked+mtp", "granite-moe", "llama4", "gemma3n"])
@@ -34,7 +39,9 @@ def test_vllm_takes_it_in_modelopts_layout(name, loads):
     loads("vllm", name, may_be_refused=False, target="modelopt", **settings_for(name, "nvfp4_wo"))
 
 
-@pytest.mark.parametrize("name", ["deepseek-v3", "qwen3.5-moe", "nemotron-h", "gpt-oss"])
-@pytest.mark.parametrize("ep", [1, 2])
-def test_vllm_splits_it_between_two_gpus(name, ep, loads):
-    loads("vllm", name, may_be_refused=False, tp=2, ep=ep, **settings_for(name, "int8_wo"))
+@pytest.mark.parametrize(
+    ("name", "format", "ep"),
+    [("deepseek-v3", "int8_wo", 1), ("qwen3.5-moe", "int8_wo", 2), ("granite4-h", "fp8", 1), ("gpt-oss", "mxfp4", 2)],
+)
+def test_vllm_splits_it_between_two_gpus(name, format, ep, loads):
+    loads("vllm", name, may_be_refused=False, format=format, tp=2, ep=ep)

@@ -67,6 +67,7 @@ _LLAMA4_TOWER = _SQUARE_TOWER | _LLAMA4_TOWER | {"projector_output_dim": 32}
 _DEEPSEEK_V4 = _PLAIN | _TOP_2 | _INDEXER | {"n_routed_experts": 4, "mlp_layer_types": ["hash_moe", "moe"]}
 _DEEPSEEK_V4 |= {"num_key_value_heads": 1, "head_dim": 128, "q_lora_rank": 128, "o_lora_rank": 128, "o_groups": 2}
 _DEEPSEEK_V4 |= {"layer_types": ["compressed_sparse_attention", "heavily_compressed_attention"], "sliding_window": 8}
+_DEEPSEEK_V4 |= {"num_hash_layers": 1, "compress_ratios": [4, 128]}
 _DEEPSEEK_V4["expert_dtype"] = "fp8"  # with "fp4", vLLM's class for CPUs renames scales that the one for GPUs does not
 _KIMI = {"text_config": _DEEPSEEK | {"model_type": "deepseek_v3"}, "tie_word_embeddings": False}
 _KIMI |= {"vision_config": _TOWER | {"pos_emb_height": 2, "pos_emb_width": 2}, "projection_hidden_size": 32}
@@ -130,6 +131,7 @@ GENERATORS = [*(name for name in TYPES if name not in AUTO_CLASSES), *STORED_FOR
 # transformers reads these names, but writes others.
 _PUBLISHED_NAMES = {
     "deepseek-v4": {"model.": "", "embed_tokens": "embed", "hc_head.hc": "hc_head", "attn.norm": "attn.kv_norm"},
+    "kimi-k2.5": {"model.blocks": "model.layers", "model.mm_projector": "mm_projector", "encoder.patch": "patch"},
     "kimi-linear": {"layers.0.block_sparse_moe": "layers.0.mlp"},
 }
 POOLING_FILES = {
@@ -205,9 +207,9 @@ def _with_mtp_layer(tensors, folder, kind):
 def _in_fp8_blocks(tensors, folder):
     for key in [key for key in tensors if re.search(r"(self_attn|mlp|experts)\.(.*proj.*|\d+\.w\d)\.weight", key)]:
         rows, columns = tensors[key].shape
-        scales = (1 + torch.rand(-(-rows // 128), -(-columns // 128))) / 1024
-        spread = torch.kron(scales, torch.ones(128, 128))[:rows, :columns]
-        tensors[key], tensors[f"{key}_scale_inv"] = (tensors[key] / spread).to(torch.float8_e4m3fn), scales
+        scale = (1 + float(torch.rand(()))) / 1024  # one for all blocks, since transformers misplaces a partial block
+        tensors[f"{key}_scale_inv"] = torch.full((-(-rows // 128), -(-columns // 128)), scale)
+        tensors[key] = (tensors[key].float() / scale).to(torch.float8_e4m3fn)
     blocks = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [128, 128]}
     edit_config(folder, quantization_config=blocks)
     return tensors

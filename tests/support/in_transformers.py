@@ -17,7 +17,7 @@ from weightsmith.data.samples import Packer
 from weightsmith.pipeline.sampling import verification_samples
 from weightsmith.sources.hub.access import DEFAULT_ACCESS
 
-from .checkpoints import convert, distance, our_logits, read_json
+from .checkpoints import convert, distance, our_logits, plan, read_json
 from .current_models import mtp_prefixes, settings_for
 
 CALIBRATION = {"samples": 4, "length": 32}
@@ -106,7 +106,13 @@ def assert_transformers_agrees(name, source, out, format):
     unpacked = {"quantization_config": transformers.FineGrainedFP8Config(dequantize=True)} if "+fp8" in name else {}
     expected = logits(torch.nn.Module.float(load(source, "bfloat16", **unpacked)) if unpacked else load(source), tokens)
     assert distance(our_logits(out, tokens)[0], expected) < 1e-4
-    if name in ONLY_FLOAT_STACKS:
+    is_refused = name in ONLY_FLOAT_STACKS or (name, format) == ("kimi-linear", "int4_awq")
+    assert ("but not transformers" in plan(source, **settings).loads_in) == is_refused
+    if name == "kimi-linear" and is_refused:
+        with pytest.raises(RuntimeError, match="conversion of the weights"):
+            load(out)
+        return
+    if is_refused:
         with pytest.raises(ValueError, match="would misread"):
             load(out)
         with stacking_experts(out) as config:

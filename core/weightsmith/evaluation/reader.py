@@ -44,6 +44,8 @@ def as_multiplied(block: BlockLayout, read: Callable[[StoredTensor], Tensor], pl
 
 def multiplied(block: BlockLayout, tensors: BlockTensors, placement: Placement) -> BlockTensors:
     """Replaces a block's codes by real numbers, and moves all but the offloaded weights to the device."""
+    if block.cache and CACHE not in tensors:  # the layout fixes its scales at 1
+        tensors[CACHE] = {"cache_scale": torch.ones(())}
     for key, module in tensors.items():
         if scheme := block.schemes.get(key):
             module["weight"] = _real(scheme, module)

@@ -16,6 +16,7 @@ from .hugging_face import (
     common_problems,
     has_bare_layers,
     head_path,
+    is_before_layers,
     misfits,
     mtp_parts,
     passthrough_parts,
@@ -109,8 +110,7 @@ def _as_matched(request: Request, path: str) -> str:
     architecture = request.architecture
     start = architecture.layers_path.rpartition(".")[0] + "."
     is_head = path == architecture.head_block.module("head").path
-    is_before_layers = any(path == module.path.removesuffix(".weight") for module in architecture.embeddings)
-    if architecture.stands_alone and not (architecture.passthrough or is_before_layers):
+    if architecture.stands_alone and not (architecture.passthrough or is_before_layers(architecture, path)):
         return path
     return _anywhere(path.rpartition(".")[2] if is_head else path.removeprefix(start))
 

@@ -58,10 +58,11 @@ class Linears:
                 self.plain.append(path)
             elif (experts := path.rsplit(".", 2)[0]) not in self.plain_experts:
                 self.plain_experts.append(experts)
-        is_renamed = len(module.runs_as) == 1 and module.runs_as[0] != module.path and module.role == "other"
-        if is_renamed and block.kind == "layer":
-            layer = f"{request.architecture.runnable.layers_path}.{block.layer}"
-            self.plain_in_memory.append(f"{layer}.{module.runs_as[0].removesuffix('.weight')}")
+        if block.kind == "layer" and len(module.runs_as) == 1 and module.role == "other":
+            layers = request.architecture.runnable.layers_path
+            own = f"{block.layer}.{module.runs_as[0]}"
+            if not f".{block.path(module)}".endswith(f".{layers.rpartition('.')[2]}.{own}"):
+                self.plain_in_memory.append(f"{layers}.{own.removesuffix('.weight')}")
 
     def add_stack(self, path: str) -> None:
         """List the module that holds a tensor of stacked experts, unless that also holds a quantized linear."""
@@ -172,6 +173,8 @@ class HuggingFaceLayout:
                     entries[path] = Entry(UNASSIGNED, path, (*before, piece), fields)
         cache = request.cache(block)
         scales = self.cache_entries(_attention(request, block)) if cache else ()
+        if request.architecture.has_latent_cache:  # most of vLLM's classes drop its scales, and then use 1
+            scales = [replace(own, fields=tuple(replace(f, holds="ones") for f in own.fields)) for own in scales]
         return BlockLayout(block, request.dtype, schemes, (*entries.values(), *scales), cache)
 
 
@@ -210,6 +213,11 @@ def stored_parts(request: Request, block: Block, module: Module) -> dict[str, Pi
 def head_path(request: Request) -> str:
     block = request.architecture.head_block
     return next(iter(stored_parts(request, block, block.module("head"))))
+
+
+def is_before_layers(architecture: Architecture, path: str) -> bool:
+    """Whether a linear belongs to the embeddings. vLLM nests Gemma 3n's in a module of its own."""
+    return any(path == module.path.removesuffix(".weight") for module in architecture.embeddings)
 
 
 def passthrough_parts(architecture: Architecture) -> list[str]:

@@ -14,6 +14,7 @@ from .hugging_face import (
     HuggingFaceLayout,
     Linears,
     common_problems,
+    is_before_layers,
     misfits,
     mtp_parts,
     passthrough_parts,
@@ -101,6 +102,7 @@ def _describe(request: Request, linears: Linears) -> tuple[dict[str, Any], dict[
     embedding = stored_parts(request, tables, tables.module("embedding")) if tables.modules else {}
     wildcards = [
         *(f"{path}*" for path in linears.plain_experts),
+        *(f"*.{path.partition('.')[2]}" for path in linears.plain if is_before_layers(request.architecture, path)),
         *(f"*{part}*" for part in passthrough_parts(request.architecture)),
         *(f"*{part}.*" for part in mtp_parts(request.architecture)),
     ]

@@ -15,12 +15,12 @@ from weightsmith.planning.runtimes.support import RUNTIMES
 SIZES = {"num_hidden_layers": 2, "hidden_size": 512, "intermediate_size": 1024, "vocab_size": 512}
 SIZES |= {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 64, "max_position_embeddings": 131072}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 768}
-LATENT = {"n_routed_experts": 16, "moe_intermediate_size": 256, "first_k_dense_replace": 1, "num_key_value_heads": 8}
 CONFIGS = {
     **{name: SIZES | {"model_type": name} for name in ("llama", "qwen3", "phi3", "gemma2", "mixtral")},
     "odd": SIZES | {"model_type": "qwen2", "intermediate_size": 1152},
     "experts": SIZES | EXPERTS | {"model_type": "qwen3_moe"},
-    "latent": SIZES | LATENT | {"model_type": "deepseek_v3"},
+    "lfm2": SIZES | {"model_type": "lfm2"},
+    "granite-h": SIZES | {"model_type": "granitemoehybrid", "layer_types": ["linear_attention", "full_attention"]},
     "gpt2": {"model_type": "gpt2", "n_layer": 2},
     "mamba": {"model_type": "mamba", "num_hidden_layers": 2},
 }
@@ -56,7 +56,8 @@ CASES = {
     "sglang-modelopt-on-ampere": ("llama", {"gpu": "A100", "target": "modelopt"}, {"gpu": "L4"}),
     "sglang-int8-scales": ("llama", {"format": "int8_sq", "smoothquant_form": "per_channel"}, {"runtime": "vllm"}),
     "sglang-marlin-width": ("odd", {"format": "int8_wo", "tp": 4}, {"format": "int4_wo"}),
-    "vllm-latent-cache": ("latent", {"kv_cache": "fp8", "target": "modelopt"}, {"target": None}),
+    "vllm-lfm2-cache": ("lfm2", {"kv_cache": "fp8"}, {"kv_cache": None}),
+    "vllm-mamba-groups": ("granite-h", {"format": "int8_wo", "tp": 2}, {"exclude": "in_proj"}),
     "transformers-expert-zero-points": ("experts", {"format": "int4_wo", "zero_point": True}, {"zero_point": False}),
     "trtllm-head": ("llama", {"lm_head": "fp8"}, {"lm_head": None}),
 }

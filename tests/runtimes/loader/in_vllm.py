@@ -183,11 +183,15 @@ def quantize_to_fp8(output, x, scale, *_):
     output.copy_(kernels.to_fp8(x.float() / scale))
 
 
+def attention_backend(platform, selected, attn_selector_config, **_):
+    return f"{vllm_mixers.__name__}.LatentBackend" if attn_selector_config.use_mla else _ANY_ATTENTION
+
+
 def install_stand_ins():
     is_torchvision_available()  # transformers remembers the answer, and so never uses the placeholder
     allow_imports_of("torchvision")
     type(current_platform).check_and_update_config = classmethod(lambda cls, config: None)
-    type(current_platform).get_attn_backend_cls = classmethod(lambda cls, *_, **__: _ANY_ATTENTION)
+    type(current_platform).get_attn_backend_cls = classmethod(attention_backend)
     torch.accelerator.empty_cache = lambda: None
     registry._run_in_subprocess = lambda inspect: inspect()
     for table, kernel in LINEAR_KERNELS.items():
@@ -241,6 +245,15 @@ def parse(command):
     return arguments, arguments.tensor_parallel_size * arguments.pipeline_parallel_size
 
 
+def is_idle_input_scale(model, name):
+    """vLLM makes scales for NVFP4's inputs even where it will not round them. It drops those of linears again."""
+    if name.startswith("mtp:") or not re.search(r"input_(global_)?scale$", name):
+        return False
+    path, _, own = name.rpartition(".")
+    layer = model.get_submodule(path)
+    return getattr(layer, own, None) is None or getattr(layer.quant_method, "use_a16", False)
+
+
 def load(arguments, rank, store, capability, ledger):
     config = arguments.create_engine_config()
     tp, pp = arguments.tensor_parallel_size, arguments.pipeline_parallel_size
@@ -255,8 +268,6 @@ def load(arguments, rank, store, capability, ledger):
         with ledger.watching(model, "" if model_config is config.model_config else "mtp:"):
             fill(model, model_config)
         for layer in (module for module in model.modules() if isinstance(module, RoutedExperts)):
-            if getattr(layer.quant_method, "use_a16", False):  # it makes scales for inputs that it will not round
-                ledger.unfilled = [name for name in ledger.unfilled if not re.search(r"_input_(global_)?scale$", name)]
             layer.quant_method.process_weights_after_loading = lambda layer: None
 
     loader.get_all_weights, loader.load_weights = lambda *args: ledger.offer(read(*args)), fill_watched
@@ -266,6 +277,7 @@ def load(arguments, rank, store, capability, ledger):
         model = loader.load_model(config, config.model_config)
         if (speculation := config.speculative_config) and speculation.method == "mtp":
             loader.load_model(speculation.apply_draft_overrides(config), speculation.draft_model_config)
+    ledger.unfilled = [name for name in ledger.unfilled if not is_idle_input_scale(model, name)]
     model.engine_config = config
     caches = {layer.kv_cache_dtype for layer in model.modules() if isinstance(layer, Attention | MLAAttention)}
     return model, {

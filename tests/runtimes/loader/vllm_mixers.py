@@ -65,7 +65,6 @@ def run_short_convolution(layer, hidden_states, output):
 
 
 def install():
-    mla_attention.get_attn_backend = lambda *_, **__: LatentBackend
     mla_attention.MLAAttention.forward = attend_to_latents
     deepseek_v2.Indexer.forward = lambda *_: None  # it would pick every token of prompts as short as these
     QwenGatedDeltaNetAttention.forward = QwenGatedDeltaNetAttention.forward_cuda

@@ -84,7 +84,7 @@ class Fit:
     def limits(self) -> list[Limit]:
         """The runtime's known faults that this recipe would meet."""
         own = (limit for limit in limits().values() if limit.runtime == self.runtime.name)
-        is_mix, facts = self.is_mix or len(self._formats) > 1, (self.family.name, self.model.architecture)
+        is_mix, facts = self.is_mix or len(self._formats) > 1, (self.family.name, self.model)
         recipes = {name: self.recipe.model_copy(update={"format": name}) for name in self._formats}
         return [
             limit

@@ -12,11 +12,13 @@ from ...dtypes import round_up
 from ...formats.catalogue import FORMATS, GROUP_SIZES, SmoothQuantForm
 from ...hardware import capability_of
 from ...hardware.tables import STRICT, table
+from ...models.family import Config
 from ...recipe import KnownFormat, Recipe, RuntimeName, TargetName, VariantName
+from ...sources.model import Model
 from ..patterns import matches
 from .support import generation_of
 
-Feature = Literal["kv_cache", "lm_head", "pp", "experts", "latent_attention", "mix", "zero_point"]
+Feature = Literal["kv_cache", "lm_head", "pp", "experts", "mix", "zero_point", "copied_mamba_groups"]
 
 
 @with_config(STRICT)
@@ -40,7 +42,7 @@ class Limit:
     input_multiple: PositiveInt | None = None
     targets: tuple[TargetName, ...] = ()
 
-    def applies(self, recipe: Recipe, family: str, architecture: Architecture, *, is_mix: bool) -> bool:
+    def applies(self, recipe: Recipe, family: str, model: Model, *, is_mix: bool) -> bool:
         conditions = (
             (recipe.format, self.formats),
             (family, self.families),
@@ -50,9 +52,9 @@ class Limit:
         )
         if self.lifted or family in self.except_families or any(some and one not in some for one, some in conditions):
             return False
-        if not all(_uses(feature, recipe, architecture, is_mix=is_mix) for feature in self.uses):
+        if not all(_uses(feature, recipe, model, is_mix=is_mix) for feature in self.uses):
             return False
-        widths = _input_widths(recipe, architecture, only_experts="experts" in self.uses)
+        widths = _input_widths(recipe, model.architecture, only_experts="experts" in self.uses)
         return self.input_multiple is None or any(width % self.input_multiple for width in widths)
 
 
@@ -60,7 +62,7 @@ def limits() -> dict[str, Limit]:
     return table(Path(__file__).with_name("limits.toml"), "limits", Limit)
 
 
-def _uses(feature: Feature, recipe: Recipe, architecture: Architecture, *, is_mix: bool) -> bool:
+def _uses(feature: Feature, recipe: Recipe, model: Model, *, is_mix: bool) -> bool:
     match feature:
         case "kv_cache" | "lm_head":
             return getattr(recipe, feature) is not None
@@ -69,11 +71,13 @@ def _uses(feature: Feature, recipe: Recipe, architecture: Architecture, *, is_mi
         case "pp":
             return recipe.pp > 1
         case "experts":
-            return architecture.experts > 0
+            return model.architecture.experts > 0
         case "mix":
             return is_mix
-        case "latent_attention":
-            return architecture.has_latent_cache
+        case "copied_mamba_groups":
+            paths = (module.path for module in model.architecture.layer_modules if module.path.endswith(".in_proj"))
+            is_quantized = any(not any(matches(pattern, path) for pattern in recipe.exclude) for path in paths)
+            return is_quantized and Config(model.config).count("mamba_n_groups n_groups", recipe.tp) % recipe.tp > 0
 
 
 def _input_widths(recipe: Recipe, architecture: Architecture, *, only_experts: bool) -> Iterator[int]:
