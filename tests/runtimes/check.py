@@ -37,7 +37,8 @@ HOPPER, BLACKWELL = 90, 100
 TOLERANCE = {"weights only": 0.002, "activations too": 0.05, "by token, on several GPUs": 0.15}
 EXPERTS_FACTOR = 2  # such a rounding may also send a token to another expert
 FLOAT32_NOISE = 2e-7
-# vLLM's forward passes for the first two are fused kernels throughout. Its Gemma 3n differs from transformers' in floats.
+# vLLM's forward passes for the first two are fused kernels throughout.
+# Its Gemma 3n differs from transformers' even in floats.
 WITHOUT_LOGITS = ("deepseek_v4", "kimi_linear", "gemma3n_text")
 
 

@@ -3,14 +3,17 @@
 import pytest
 
 from support.current_models import AUTO_CLASSES, GENERATORS, settings_for
+from weightsmith.planning.runtimes.support import RUNTIMES
+from weightsmith.report import Report
 
 IN_VLLM = [name for name in (*GENERATORS, *AUTO_CLASSES) if name != "mistral4"]
 
 
 @pytest.mark.parametrize("format", ["fp8_dynamic", "int4_awq"])
 @pytest.mark.parametrize("name", IN_VLLM)
-def test_vllm_takes_it_whole(name, format, loads):
+def test_vllm_takes_it_whole(name, format, loads, out):
     answer = loads("vllm", name, may_be_refused=False, **settings_for(name, format)).answer
+    assert Report.load(out).family in RUNTIMES["vllm"].tested_families
     assert answer["speculates"] == ("+mtp" in name)
 
 
@@ -41,7 +44,12 @@ def test_vllm_takes_it_in_modelopts_layout(name, loads):
 
 @pytest.mark.parametrize(
     ("name", "format", "ep"),
-    [("deepseek-v3", "int8_wo", 1), ("qwen3.5-moe", "int8_wo", 2), ("granite4-h", "fp8", 1), ("gpt-oss", "mxfp4", 2)],
+    [
+        ("deepseek-v3", "int8_wo", 1),
+        ("qwen3.5-moe", "int8_wo", 2),
+        ("granite4-h", "fp8_dynamic", 1),
+        ("gpt-oss", "mxfp4", 2),
+    ],
 )
 def test_vllm_splits_it_between_two_gpus(name, format, ep, loads):
     loads("vllm", name, may_be_refused=False, format=format, tp=2, ep=ep)

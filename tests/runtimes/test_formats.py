@@ -44,7 +44,7 @@ MIXES = {
 
 
 @pytest.mark.parametrize("mix", MIXES)
-@pytest.mark.parametrize(("model", "tp"), [("dense", 2), ("experts", 1)])
+@pytest.mark.parametrize(("model", "tp"), [("dense", 1), ("experts", 2)])
 @pytest.mark.parametrize("runtime", RUNTIME_NAMES)
 def test_zero_points_and_formats_by_pattern_load(runtime, model, tp, mix, loads):
     loads(runtime, model, tp=tp, **MIXES[mix])

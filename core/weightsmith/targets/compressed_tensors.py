@@ -71,6 +71,8 @@ def _dialect(name: FormatName, request: Request) -> Dialect:
             fields += (_INPUT_SCALE,)
     if name == "w4a8_awq":  # this layout's W4A8 scales each token as it is served
         scheme = as_served(replace(scheme, inputs=QuantSpec("fp8"), through_fp8=False))
+    if name == "mxfp4" and request.recipe.runtime == "sglang":  # which never rounds this format's inputs
+        scheme = replace(scheme, inputs=None)
     if any(field.holds == "scale" and field.dtype == MODEL_DTYPE for field in fields):
         scheme = replace(scheme, weights=replace(scheme.weights, scale_type=request.dtype))
     return Dialect(label, scheme, fields if scheme.weights.symmetric else (*fields, ZERO_POINT))

@@ -57,6 +57,12 @@ def test_zero_points_lose_less(format, source_of):
     assert asymmetric < symmetric
 
 
+def test_mxfp4_gets_the_only_type_that_the_runtimes_take_it_with(llama):
+    planned = plan(llama, format="mxfp4")
+    assert (planned.ok, planned.recipe.dtype) == (True, "bfloat16")
+    assert any("float16 weights are cast to bfloat16" in note for note in planned.notes)
+
+
 def test_compare_gives_what_each_conversion_reports(source_of):
     recipe = recipe_for(source_of("qwen3-moe"), calibration=CALIBRATION, layer_format="o_proj=int8_wo")
     for row in weightsmith.compare(recipe, ["FP8_BLOCK", "mxfp4", "NVFP4A16"]):
@@ -79,7 +85,7 @@ def test_auto_chooses_among_three_formats_and_transformers_loads_the_mix(source_
 def test_an_output_is_laid_out_again_and_verified_from_its_files_alone(case, source_of, tmp_path, out):
     source = source_of("qwen3-moe")
     report = convert(source, out, verify=True, calibration=CALIBRATION, **SETTINGS[case])
-    again = convert(out, tmp_path / "again", runtime="sglang", verify=True)
+    again = convert(out, tmp_path / "again", pp=2, verify=True)
     assert (weight_bytes(tmp_path / "again"), again.quality) == (weight_bytes(out), report.quality)
     for file in out.glob("weightsmith*"):
         file.unlink()

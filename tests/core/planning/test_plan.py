@@ -44,7 +44,7 @@ def test_planning_and_the_wizard_import_no_heavy_library(llama):
         ({"pp": 31}, "more stages than the model's 30 layers"),
         ({"format": "int4_awq", "group_size": 128}, "Group sizes that work: 64, 32."),
         ({"format": "w4a8_awq", **RANKS}, "Use --target modelopt"),
-        ({"format": "mxfp8", **RANKS}, "Rank files cannot hold mxfp8. Use --target modelopt."),
+        ({"format": "mxfp8", **RANKS}, "Rank files cannot hold mxfp8. Use --target compressed-tensors."),
         ({"format": "int8_sq", "runtime": "trtllm"}, "does not load int8_sq. Use --runtime vllm"),
         ({"format": "int4_awq", "runtime": "vllm", "target": "modelopt"}, "Use --target compressed-tensors"),
         ({"format": "int8_sq", "runtime": "vllm", "gpu": "RTX 5090"}, "no kernel for int8_sq on RTX 5090"),

@@ -16,11 +16,10 @@ SIZES = {"num_hidden_layers": 2, "hidden_size": 512, "intermediate_size": 1024, 
 SIZES |= {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 64, "max_position_embeddings": 131072}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 768}
 CONFIGS = {
-    **{name: SIZES | {"model_type": name} for name in ("llama", "qwen3", "phi3", "gemma2", "mixtral")},
+    **{name: SIZES | {"model_type": name} for name in ("llama", "qwen3", "phi3", "gemma2", "mixtral", "olmo2", "lfm2")},
     "odd": SIZES | {"model_type": "qwen2", "intermediate_size": 1152},
     "experts": SIZES | EXPERTS | {"model_type": "qwen3_moe"},
-    "lfm2": SIZES | {"model_type": "lfm2"},
-    "granite-h": SIZES | {"model_type": "granitemoehybrid", "layer_types": ["linear_attention", "full_attention"]},
+    "granite-h": SIZES | {"model_type": "granitemoehybrid", "mamba_n_groups": 1},
     "gpt2": {"model_type": "gpt2", "n_layer": 2},
     "mamba": {"model_type": "mamba", "num_hidden_layers": 2},
 }
@@ -50,6 +49,14 @@ CASES = {
     ),
     "vllm-w4a8-experts": ("experts", {"format": "w4a8_awq", "tp": 2}, {"tp": 1}),
     "vllm-gpt2-cache": ("gpt2", {"kv_cache": "fp8"}, {"kv_cache": None}),
+    "vllm-int8-zero-points": ("llama", {"format": "int8_wo", "zero_point": True, "gpu": "A100"}, {"gpu": "H100"}),
+    "vllm-int8-expert-zero-points": ("experts", {"format": "int8_wo", "zero_point": True}, {"format": "int4_wo"}),
+    "sglang-expert-zero-points": (
+        "experts",
+        {"format": "int4_wo", "zero_point": True},
+        {"layer_format": "experts=fp8_dynamic"},
+    ),
+    "sglang-fp8-blocks-in-a-mix": ("llama", {"layer_format": "mlp=fp8_block"}, {"runtime": "vllm"}),
     "sglang-cache": ("qwen3", {"kv_cache": "fp8"}, {"runtime": "vllm"}),
     "sglang-pipeline": ("gemma2", {"pp": 2}, {"pp": 1, "tp": 2}),
     "sglang-head": ("mixtral", {"lm_head": "fp8"}, {"lm_head": None}),
@@ -152,7 +159,7 @@ def test_the_plan_and_the_card_say_what_loads_the_folder_and_whether_that_was_te
     for_nvidia = plan("llama", runtime="trtllm").loads_in
     assert for_nvidia.startswith("TensorRT-LLM (not tested)")
     assert for_nvidia.endswith("but not transformers")
-    assert plan("latent", format="fp8_dynamic").loads_in.startswith("vLLM (not tested)")
+    assert plan("olmo2", format="fp8_dynamic").loads_in.startswith("vLLM (not tested)")
 
 
 def test_an_output_from_before_a_limit_was_known_can_still_be_verified(tmp_path, monkeypatch):

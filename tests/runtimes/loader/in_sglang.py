@@ -51,6 +51,10 @@ def fp8_linear(input, weight, weight_scale, input_scale=None, bias=None, **_):
     return Matrix.of(weight.data.T, weight_scale.data.flatten(), input_scale=input_scale)(input, bias)
 
 
+def fp8_block_linear(input, weight, block_size, weight_scale, bias=None, **_):
+    return Matrix.of(weight.data, weight_scale.data, block=block_size[0])(input, bias)
+
+
 def int8_linear(x, weight, x_scale, weight_scale, out_dtype, bias=None):
     if weight.dtype != torch.int8 or weight_scale.numel() != weight.shape[1]:
         raise RuntimeError("int8_scaled_mm takes INT8 weights with one scale for each output channel.")
@@ -87,6 +91,7 @@ def run_experts(layer, x, routing, **_):
         weighs_inputs=settings.apply_router_weight_on_input,
         up_first=getattr(layer.quant_method, "load_up_proj_weight_first", False),
         bits=getattr(scheme, "num_bits", None),
+        block=128 if getattr(scheme, "block_quant", False) else None,
         transposed="WNA16" in type(scheme).__name__,
         activations="float" if "A16" in type(scheme).__name__ else None,
     ) * (settings.routed_scaling_factor or 1)
@@ -126,6 +131,7 @@ def install_stand_ins():
     BaseFusedOp._resolve_forward_method = lambda op: op.forward_native
     replace_function(fp8_utils, "apply_fp8_linear", fp8_linear)
     replace_function(fp8_utils, "scaled_fp8_quant", quantize_to_fp8)
+    replace_function(fp8_utils, "dispatch_w8a8_block_fp8_linear", lambda: fp8_block_linear)
     compressed_tensors_w8a8_int8.per_token_quant_int8 = lambda x: (kernels.int8_inputs(x), None)
     compressed_tensors_w8a8_int8.int8_scaled_mm = int8_linear
     radix_attention.get_attn_backend = lambda: SimpleNamespace(forward=attend)
@@ -168,6 +174,10 @@ def load(arguments, rank, store, capability, ledger):
         with ledger.watching(model):
             fill(model, ledger.offer(weights), device)
         for layer, method in loaders._modules_with_quant_method(model):
+            if type(method).__name__ == "ModelOptNvFp4A16LinearMethod":  # it makes an input scale only to delete it
+                ledger.unfilled = [
+                    name for name in ledger.unfilled if model.get_parameter(name) is not layer.input_scale
+                ]
             prepare(layer, method)
 
     loader.load_weights_and_postprocess = fill_and_prepare

@@ -26,7 +26,7 @@ from vllm.forward_context import get_forward_context, set_forward_context
 from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers import utils as layer_utils
-from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fusion import fused_act_quant
@@ -36,7 +36,7 @@ from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.models import registry
 from vllm.platforms import PlatformEnum, current_platform
 from vllm.platforms.interface import DeviceCapability
-from vllm.transformers_utils import processor
+from vllm.transformers_utils import processor as image_processing
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.attention.backends import cpu_attn
 
@@ -81,7 +81,7 @@ class PackedKernel(StandIn, linear.MarlinLinearKernel):
     @classmethod
     def can_implement(cls, config):
         """vLLM's own CUDA kernels say which shapes and types they take."""
-        real = (linear.CutlassW4A8LinearKernel, linear.MarlinLinearKernel)
+        real = (linear.CutlassW4A8LinearKernel, linear.MacheteLinearKernel, linear.MarlinLinearKernel)
         with patch.multiple(type(current_platform), is_cuda=lambda _: True, is_cpu=lambda _: False):
             verdicts = [kernel.can_implement(config) for kernel in real]
         return any(takes for takes, _ in verdicts), "; ".join(str(why) for _, why in verdicts)
@@ -200,7 +200,7 @@ def install_stand_ins():
     linear.prefers_humming = lambda capability: False
     replace_function(linear, "init_mxfp4_linear_kernel", Mxfp4Kernel)
     model_settings.processor_has_attr = lambda *_, **__: False  # no processor loads without torchvision
-    replace_function(processor, "cached_get_image_processor", lambda *_, **__: MagicMock())
+    replace_function(image_processing, "cached_get_image_processor", lambda *_, **__: MagicMock())
     torch.cuda.Event = torch.cuda.Stream = type("Unused", (), {})
     vllm_mixers.install()
     for (kind, function), (enumeration, member) in EXPERT_BACKENDS.items():
@@ -214,6 +214,7 @@ def install_stand_ins():
     CustomOp.dispatch_forward = lambda op, *_, **__: op.forward_native
     fused_act_quant._FUSED_ACT_QUANT.clear()
     torch.ops._C.static_scaled_fp8_quant = quantize_to_fp8
+    torch.ops._C.convert_weight_packed = lambda weight: weight
     for activation in ("gelu_and_mul", "gelu_tanh_and_mul", "gelu_new", "gelu_fast", "gelu_quick"):
         setattr(torch.ops._C, activation, NotImplemented)  # constructors fetch these, and `forward_native` needs none
 
@@ -246,12 +247,12 @@ def parse(command):
 
 
 def is_idle_input_scale(model, name):
-    """vLLM makes scales for NVFP4's inputs even where it will not round them. It drops those of linears again."""
+    """vLLM makes scales for NVFP4's inputs even where it will not round them. It retires those of linears."""
     if name.startswith("mtp:") or not re.search(r"input_(global_)?scale$", name):
         return False
     path, _, own = name.rpartition(".")
     layer = model.get_submodule(path)
-    return getattr(layer, own, None) is None or getattr(layer.quant_method, "use_a16", False)
+    return getattr(getattr(layer, own), "retired", False) or getattr(layer.quant_method, "use_a16", False)
 
 
 def load(arguments, rank, store, capability, ledger):
@@ -279,7 +280,7 @@ def load(arguments, rank, store, capability, ledger):
             loader.load_model(speculation.apply_draft_overrides(config), speculation.draft_model_config)
     ledger.unfilled = [name for name in ledger.unfilled if not is_idle_input_scale(model, name)]
     model.engine_config = config
-    caches = {layer.kv_cache_dtype for layer in model.modules() if isinstance(layer, Attention | MLAAttention)}
+    caches = {layer.kv_cache_dtype for layer in model.modules() if hasattr(layer, "_k_scale")}
     return model, {
         "model": type(model).__name__,
         "tp": tp,

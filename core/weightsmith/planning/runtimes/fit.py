@@ -132,7 +132,8 @@ class Fit:
     def tested_with(self) -> str:
         """Whether weightsmith's tests load such files with this runtime, in the words that the plan uses."""
         runtime, family = self.runtime, self.family
-        is_tested = not family.is_traced if runtime.is_transformers else family.name in runtime.tested_families
+        is_tested = family.name in runtime.tested_families or (runtime.is_transformers and not family.is_traced)
+        is_tested = is_tested and (self._is_listed or not family.is_traced)
         return f"tested with {runtime.title} {runtime.release}" if is_tested else "not tested"
 
     @property

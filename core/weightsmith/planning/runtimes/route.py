@@ -25,8 +25,10 @@ class Route:
 
 
 def only_dtype(recipe: Recipe) -> DtypeName | None:
-    support = RUNTIMES[recipe.runtime].formats.get(recipe.plain_format) if recipe.runtime else None
-    return support and support.dtype
+    """The type that every runtime in question demands with the recipe's format, if they agree on one."""
+    offers = (RUNTIMES[name].formats.get(recipe.plain_format) for name in candidate_runtimes(recipe))
+    types = {support.dtype for support in offers if support}
+    return types.pop() if len(types) == 1 else None
 
 
 def choose_route(recipe: Recipe, model: Model) -> Route:
