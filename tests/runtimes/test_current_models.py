@@ -1,4 +1,4 @@
-"""Each of today's model types in vLLM's loader."""
+"""Each of today's model types in vLLM's loader, and in SGLang's some that need no further stand-ins."""
 
 import pytest
 
@@ -53,3 +53,8 @@ def test_vllm_takes_it_in_modelopts_layout(name, loads):
 )
 def test_vllm_splits_it_between_two_gpus(name, format, ep, loads):
     loads("vllm", name, may_be_refused=False, format=format, tp=2, ep=ep)
+
+
+@pytest.mark.parametrize("name", ["granite-moe", "qwen3-moe+stacked", "qwen3-vl-moe", "mistral3"])
+def test_sglang_takes_it_whole(name, loads):
+    loads("sglang", name, may_be_refused=False, format="int4_awq")

@@ -109,7 +109,9 @@ TYPES = {
     "glm-5": ("glm_moe_dsa", _DEEPSEEK | _INDEXER),
     "minimax-m2": (
         "minimax_m2",
-        _GQA | _LOCAL_EXPERTS | {"rotary_dim": 32, "scoring_func": "sigmoid", "use_routing_bias": True},
+        _GQA
+        | _LOCAL_EXPERTS
+        | {"rotary_dim": 32, "scoring_func": "sigmoid", "use_routing_bias": True, "use_qk_norm": True},
     ),
     "nemotron-h": ("nemotron_h", _NEMOTRON_H),
     "granite-moe": ("granitemoe", _DENSE | _LOCAL_EXPERTS),

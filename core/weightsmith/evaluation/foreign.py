@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -22,7 +23,7 @@ from ..sources.hub.downloads import Downloads
 from ..sources.quantized.named_tensors import NamedTensors
 from ..sources.quantized.reading import open_reader
 from ..sources.tensors import SourceWeights
-from ..targets.layout import BlockLayout
+from ..targets.layout import BlockLayout, Layout
 from .reader import multiplied
 from .verifier import Verifier
 
@@ -30,9 +31,10 @@ from .verifier import Verifier
 class ForeignReader:
     def __init__(self, pair: Pair) -> None:
         self._written, self._reader = pair.written, open_reader(pair.checkpoint)
+        self._blocks = {layout.block.name: layout for layout in pair.layout.blocks}
 
     def read(self, block: BlockLayout, placement: Placement) -> BlockTensors:
-        tensors = multiplied(block, self._reader.codes(self._written, block), placement)
+        tensors = multiplied(block, self._reader.codes(self._written, self._blocks[block.block.name]), placement)
         for key in (module.key for module in block.block.modules if module.unit_rows):
             tensors[key]["weight"] = torch.nn.functional.normalize(tensors[key]["weight"].float())
         return tensors
@@ -58,13 +60,24 @@ def verify_pair(pair: Pair, text: Path | None, asked: Recipe, access: HubAccess,
             for file in pair.written.stored_files:
                 downloads.path(file)
             weights, written = SourceWeights(source, downloads), pair.written.architecture
-            verifier = Verifier(source, weights, pair.layout, ForeignReader(pair), written, device)
+            verifier = Verifier(source, weights, _as_in_source(pair), ForeignReader(pair), written, device)
             quality = verifier.quality(samples, str(text or "builtin"), listen)
     names = {"model": source.repository.name, "revision": source.repository.commit}
     report = pair.earlier.report if pair.earlier else _report(pair, quality, device, time.monotonic() - started)
     return report.model_copy(update=names | {"output": pair.written.repository.name, "command": None}).with_quality(
         quality
     )
+
+
+def _as_in_source(pair: Pair) -> Layout:
+    """The checkpoint's layout, with each module where the source stores it. Only one of them may stack its experts."""
+    blocks = []
+    for layout in pair.layout.blocks:
+        if (block := layout.block).layer is not None:
+            own = pair.source.architecture.layer_block(block.layer)
+            block = block.with_modules(tuple(replace(m, stored_in=own.module(m.key).stored_in) for m in block.modules))
+        blocks.append(replace(layout, block=block))
+    return replace(pair.layout, blocks=tuple(blocks))
 
 
 def _report(pair: Pair, quality: Quality, device: torch.device, seconds: float) -> Report:

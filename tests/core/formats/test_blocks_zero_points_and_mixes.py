@@ -22,7 +22,8 @@ SETTINGS = {
     "one-layers-experts-in-int8": {"format": "int4_wo", "layer_format": "layers.1.mlp.experts=int8_wo"},
 }
 DENSE = [name for name in SETTINGS if "experts" not in name]
-CASES = [*(("qwen3", name) for name in DENSE), *(("qwen3-moe", name) for name in SETTINGS if "down" not in name)]
+WITH_EXPERTS = [name for name in SETTINGS if name not in ("down_proj-in-int8", "int8-zero-point")]
+CASES = [*(("qwen3", name) for name in DENSE), *(("qwen3-moe", name) for name in WITH_EXPERTS)]
 
 
 @pytest.fixture(scope="module")
