@@ -98,11 +98,12 @@ class ChatScreen(TaskScreen):
     def draw(self) -> None:
         parts: list[RenderableType] = [*self.notices] if self._turns or self.problems else [_HOW, *self.notices]
         for answers in self._turns:
+            parts += [] if answers is self._turns[0] else [""]
             parts += [joined(("You: ", f"bold {ACCENT}"), (answers.prompt, "bold")), self._side_by_side(answers)]
             if not (self._is_answering and answers is self._turns[-1]):
-                parts += [_remark(answers), ""]
+                parts.append(_remark(answers))
         if self.problems or self._refusal:
-            parts.append(lines(remarks(self.problems) or self._refusal))
+            parts += ["", lines(remarks(self.problems) or self._refusal)]
         elif not self._is_loaded:
             parts += ["", self.progress()]
         state = "Answering ..." if self._is_answering else "Ready for your question"
@@ -148,5 +149,5 @@ def _remark(answers: Answers) -> Text:
     cut = (" A long answer is cut short." if answers.was_cut else "", FAINT)
     if answers.first_difference is None:
         return joined(("The answers are the same, word for word.", GOOD), cut)
-    advice = " marks the first difference. Other wording is normal: judge whether the result's answer is as good."
+    advice = " marks the first difference. Other words are normal: is the answer as good?"
     return joined(_MARK, (advice, FAINT), cut)

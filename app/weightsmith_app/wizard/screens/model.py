@@ -122,7 +122,8 @@ class ModelStep(Step):
 
     def _search_failed(self, error: WeightsmithError) -> None:
         why = "offline" if self.state.access.is_offline else "the Hub's search does not answer"
-        self._set_status(f"{why}: type a whole id, or a path")
+        is_at_hand = any(listing.name == self._query for listing in self._at_hand)
+        self._set_status("" if is_at_hand else f"{why}: type a whole id, or a path")
         self._refill()
 
     def _set_status(self, status: str) -> None:

@@ -66,10 +66,10 @@ class ReportScreen(Page):
             with Horizontal(classes="pair"):
                 yield TextPanel("Size of the weights", id="sizes")
                 yield TextPanel("What the job took", self._costs(), id="costs")
+            yield TextPanel("More about it", as_table(self._details()))
             if report.command:
                 loads = [f"It loads in {report.loads_in}."] if report.loads_in else []
                 yield TextPanel(next_step(report).rstrip(":"), lines([plain(report.command, ACCENT), *loads]))
-            yield TextPanel("More about it", as_table(self._details()))
 
     def on_mount(self) -> None:
         # The folder's own report has the scores of later tests. If it is gone, the keys that need it say so.

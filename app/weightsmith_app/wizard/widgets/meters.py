@@ -57,7 +57,7 @@ def stage_rows(tracker: Tracker, expected: Sequence[str], width: int, *, is_runn
             rows.append((now, state.title, *unfinished(state.fraction, length), status))
             if (batch := tracker.batch) and name != "download" and is_running:
                 status = f"batch {batch.done} of {batch.total}, {batch.tokens_per_second:,.0f} tokens/s"
-                rows.append(("", plain("  layer", FAINT), bar(batch.done / batch.total, length, "blue"), "", status))
+                rows.append(("", plain("  layer", FAINT), unfinished(batch.done / batch.total, length)[0], "", status))
     busy = [name for name, state in states.items() if is_running and not state.is_done and name in _PURPOSES]
     purpose = [plain(f"The job now {_PURPOSES[name]}.", FAINT) for name in busy[-1:]]
     return lines([*table_rows(rows, right=[3]), *purpose])
