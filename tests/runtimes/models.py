@@ -72,6 +72,7 @@ FAMILIES = {
 MODELS = FAMILIES | {
     "dense": of_transformers("llama", WIDE),
     "experts": of_transformers("qwen2_moe", EXPERTS | {"shared_expert_intermediate_size": 256}),
+    "experts-mha": of_transformers("qwen3_moe", EXPERTS | {"num_key_value_heads": 4, "mlp_only_layers": [0]}),
     "llama4-text": of_transformers("llama4_text", WIDE | LLAMA4),
 }
 

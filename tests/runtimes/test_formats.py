@@ -50,6 +50,11 @@ def test_zero_points_and_formats_by_pattern_load(runtime, model, tp, mix, loads)
     loads(runtime, model, tp=tp, **MIXES[mix])
 
 
+@pytest.mark.parametrize("runtime", RUNTIME_NAMES)
+def test_fp8_blocks_are_split_between_two_gpus(runtime, loads):
+    loads(runtime, "experts-mha", may_be_refused=False, format="fp8_block", tp=2)
+
+
 @pytest.mark.quick
 @pytest.mark.parametrize(
     ("model", "settings"),

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from support.checkpoints import convert, distance, our_logits, plan, read_json
 from support.command import weightsmith as command
 from support.families import CLIP, COMMON, EXPERTS, LLAMA, TOKENS, VOCABULARY, load_whole, save_whole, whole_logits
-from support.models import edit_config, random_tokens, save_config, save_tokens
+from support.models import character_tokenizer, edit_config, random_tokens, save_config, save_tokens
 
 LATENT = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 32}
 ROUTING = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
@@ -77,6 +77,15 @@ def test_what_it_cannot_do_is_said(tmp_path):
     assert "plain keys and values" in str(planned("mamba2", {"num_hidden_layers": 1}, kv_cache="fp8").problems)
     assert planned("olmo2", LLAMA, kv_cache="fp8").ok
     assert "not known to have" in str(planned("mistral3", {"text_config": MISTRAL4}, format="fp8_dynamic").warnings)
+
+
+def test_a_model_that_cannot_be_run_in_pieces_converts_where_that_is_not_needed(tmp_path, out):
+    sizes = {"vocab_size": VOCABULARY, "hidden_size": 128, "num_hidden_layers": 2, "context_length": 64}
+    character_tokenizer().save_pretrained(folder := save_whole(tmp_path / "model", "rwkv", sizes).folder)
+    assert "cannot be run one layer at a time" in str(plan(folder, format="int4_awq").problems)
+    report = convert(folder, out, format="fp8_dynamic", verify=True)
+    assert (report.quality, report.quantized_share > 0.9) == (None, True)
+    assert any("will not be verified" in warning for warning in report.warnings)
 
 
 def test_a_tensor_kept_in_float32_stays_so_and_an_unused_layer_is_reported(tmp_path, out):
