@@ -37,7 +37,7 @@ def test_each_row_is_what_that_conversion_reports_and_the_weights_are_read_once(
     """The figures are equal and not merely close, since one last bit in a statistic can tip many roundings."""
     read, blocks = SourceWeights.read, []
     monkeypatch.setattr(SourceWeights, "read", lambda *given: blocks.append(given[1].layer) or read(*given))
-    rows = weightsmith.compare(recipe_for(odd, runtime=runtime, calibration=QUICK), formats)
+    rows = weightsmith.compare(recipe_for(odd, runtime=runtime, method="gptq", calibration=QUICK), formats)
     assert [layer for layer in blocks if layer is not None] == [0, 1]
     for row in rows:
         report = weightsmith.convert(row.plan.recipe.changed(verify=True), row.plan.recipe.format)
@@ -55,7 +55,7 @@ def test_formats_that_are_padded_alike_share_a_calibration_pass(formats, passes,
         return observe(self, layer, *given, **named)
 
     monkeypatch.setattr(Calibrator, "observe", counted)
-    weightsmith.compare(recipe_for(odd, calibration=QUICK), formats)
+    weightsmith.compare(recipe_for(odd, method="gptq", calibration=QUICK), formats)
     assert layers.count(0) == passes
 
 

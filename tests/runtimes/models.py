@@ -10,6 +10,7 @@ from support.models import character_tokenizer, edit_config
 # Wide enough that every format's groups and kernels divide each of two GPUs' shares.
 WIDE = families.COMMON | {"hidden_size": 256, "intermediate_size": 512, "num_key_value_heads": 2}
 EXPERTS = WIDE | {"moe_intermediate_size": 512, "num_experts": 4, "num_experts_per_tok": 2}
+SHARED_EXPERT = {"shared_expert_intermediate_size": 256}
 CONFIG_CODE = "import transformers\n\n\nclass Config(transformers.PretrainedConfig):\n    model_type = {!r}\n"
 LLAMA4 = {"intermediate_size_mlp": 512, "head_dim": 64, "num_local_experts": 4}
 
@@ -71,8 +72,8 @@ FAMILIES = {
 }
 MODELS = FAMILIES | {
     "dense": of_transformers("llama", WIDE),
-    "experts": of_transformers("qwen2_moe", EXPERTS | {"shared_expert_intermediate_size": 256}),
-    "experts-mha": of_transformers("qwen3_moe", EXPERTS | {"num_key_value_heads": 4, "mlp_only_layers": [0]}),
+    "experts": of_transformers("qwen2_moe", EXPERTS | SHARED_EXPERT),
+    "experts-mha": of_transformers("qwen2_moe", EXPERTS | SHARED_EXPERT | {"num_key_value_heads": 4}),
     "llama4-text": of_transformers("llama4_text", WIDE | LLAMA4),
 }
 
