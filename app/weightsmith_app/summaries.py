@@ -31,7 +31,7 @@ def model_rows(model: weightsmith.Inspection) -> Rows:
     download = f"{size(model.download_bytes)} to download" if model.download_bytes else "on this machine"
     return [
         ("Model", model.model + (f" at {model.revision[:8]}" if model.revision else "")),
-        ("Family", model.title + (", by the general path" if model.general else "")),
+        ("Family", model.title + (", traced from its class in transformers" if model.general else "")),
         ("Parameters", f"{count / 1e9:.2f} billion" if count >= 1e9 else f"{count / 1e6:.1f} million"),
         ("Layers", f"{model.layers}, hidden size {model.hidden_size}, intermediate size {model.intermediate_size}"),
         *([("Experts", f"{model.experts} in a layer")] if model.experts else []),

@@ -15,11 +15,20 @@ import texts
 from scoring import Scorer
 
 import weightsmith
+from weightsmith.algorithms import clipping
 from weightsmith.compute.snapshots import Snapshots
 from weightsmith.pipeline.gradients import Gradients
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TUNING_MODULES = ("difflib", "inspect", "pydoc", "zipfile")
+
+
+def with_both_signs(*given, usual=clipping._candidates):
+    """Also the scales that would put a group's highest weight on the code -8, as auto-round's do."""
+    spec, groups, *rest = given
+    return [*usual(*given), *({"scale": -found["scale"]} for found in usual(spec, -groups, *rest))]
+
+
 # For each variant, the names in `weightsmith.algorithms` that it replaces.
 VARIANTS = {
     "all steps": {},
@@ -29,6 +38,7 @@ VARIANTS = {
     "no repair of the residual stream": {"fisher.STREAM_SHARE": 0},
     "searched smoothing": {"sensitivity.Sensitivity.energy": lambda *_: None},
     "no scale search": {"clipping._candidates": lambda *_: ()},
+    "with negative scales": {"clipping._candidates": with_both_signs},
 }
 
 

@@ -77,14 +77,16 @@ class DampedHessian:
     def quantize(self, weights: list[Tensor], amaxes: list[Tensor], *, is_fine: bool = False) -> list[ModuleTensors]:
         """The codes and scales of each weight [out, in]. Rows are independent, so the processes divide them.
 
-        `is_fine` tries about twice as many scales for each group.
+        `is_fine` tries about twice as many scales for each group. It also weighs a column's error by what it costs once
+        the later columns have made up for it, which is the pivot of the Hessian's factor and not its diagonal.
         """
         scheme, processes = self.scheme, self._processes
         if min(weight.shape[-2] for weight in weights) < processes.size:
             processes = ProcessGroup()
+        importance = self._pivots.gather(-1, self._perm.argsort()) if is_fine else self._diagonal
         own = [weight[..., processes.share(weight.shape[-2]), :] for weight in weights]
         scales = [
-            search_scales(scheme, weight, self._diagonal, amax, is_fine=is_fine)
+            search_scales(scheme, weight, importance, amax, is_fine=is_fine)
             for weight, amax in zip(own, amaxes, strict=True)
         ]
         all_steps = torch.cat(

@@ -92,8 +92,6 @@ class RoundToNearest:
         """The static scales of the KV cache. Smoothing has multiplied the values' channels by `value_factors`."""
         assert stats.cache
         keys, values = stats.cache.key_amax, (stats.cache.value_amax * value_factors).amax()
-        if self.job.request.architecture.has_latent_cache:  # which is one vector, under one scale
-            keys = values = torch.maximum(keys, values)
         return {
             "key_scale": static_scale(spec, keys),
             "value_scale": static_scale(spec, values),
