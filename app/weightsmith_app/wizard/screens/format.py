@@ -66,7 +66,7 @@ class FormatStep(Step):
         wanted = self.state.recipe if "format" in self.state.answered or not best else best.offer.recipe
         stuck = [str(p) for p in share_problems(adviser.model.architecture, adviser.recipe.changed(format="fp8"))]
         offers = sorted(
-            adviser.formats(), key=lambda offer: (_LOSSES.get(offer.tradeoff.loss, 0), offer.tradeoff.kl or 0)
+            adviser.formats(), key=lambda offer: (_LOSSES.get(offer.tradeoff.loss, 0), offer.tradeoff.kl or 1)
         )
         rows = [self._choice(offer, best, stuck, is_default=offer.recipe.format == wanted.format) for offer in offers]
         rows = sorted([*rows, self._mix_choice(adviser)], key=lambda row: bool(row.problems))
@@ -151,6 +151,8 @@ def _row(offer: Offer, act: Callable[[], None], explanation: Sequence[Words]) ->
     detail: list[Words] = [memory_breakdown(offer, 34)]
     if offer.tradeoff.kl:
         detail += ["", f"The plot shows its loss on a small test model, SmolLM2-135M: KL {offer.tradeoff.kl:g}."]
+    elif offer.tradeoff.kl is None:
+        detail += ["", "It is not in the plot, since its loss has not been measured on the test model."]
     if offer.tradeoff.evidence:
         detail += ["", plain(offer.tradeoff.evidence, FAINT)]
     facts = f"To serve it, {memory_needed(offer)}"
