@@ -140,7 +140,7 @@ class Fisher(GPTQ):
         return ExpertInputs(routing, shared, exact.inputs, CORRECTION, weights, blocks)
 
     def _observer(self, job: GroupJob, streams: Streams) -> InputObserver:
-        expected = streams.floats.shape[0] * streams.floats.shape[1] * self.job.processes.size
+        (expected,) = self.job.processes.total([streams.floats.shape[0] * streams.floats.shape[1]])
         return InputObserver(len(job.pre_quant_scale), self.device, expected, with_hessian=True)
 
     def _weighted(

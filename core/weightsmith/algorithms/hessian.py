@@ -37,7 +37,7 @@ class DampedHessian:
         """`in_order` gives a copy of the undamped Hessian with its channels in some order."""
         share = PRIOR_TOKENS_PER_CHANNEL * diagonal.shape[-1] / tokens
         prior = (share.clamp(max=1) if isinstance(share, Tensor) else min(1, share)) * _median(diagonal)
-        self.scheme, self._processes = scheme, processes
+        self.scheme, self.processes = scheme, processes
         self._diagonal = (1 + RELATIVE_DAMPING) * diagonal + prior + 1e-12
         # Act-order: the solver starts at the end of `perm`, with the column whose input is largest.
         self._perm = perm = self._diagonal.argsort(dim=-1, descending=True, stable=True).flip(-1)
@@ -66,12 +66,13 @@ class DampedHessian:
         return cls(scheme, hessians.diagonal(0, -2, -1), tokens, in_order, processes)
 
     def solve(self, rows: Tensor) -> Tensor:
-        """The product of rows [count, in] and the inverse of the damped Hessian."""
+        """The product of rows [count, in] and the inverse of the damped Hessian. A row that overflows is zero."""
         found = pick_rows(rows.mT.contiguous(), self._perm)
         found = torch.linalg.solve_triangular(self._factor.mT, found, upper=False, unitriangular=True)
         found = torch.linalg.solve_triangular(
             self._factor, found / self._pivots[..., None], upper=True, unitriangular=True
         )
+        found = torch.where(found.isfinite().all(-2, keepdim=True), found, 0)
         return pick_rows(found.contiguous(), self._perm.argsort()).mT
 
     def quantize(self, weights: list[Tensor], amaxes: list[Tensor], *, is_fine: bool = False) -> list[ModuleTensors]:
@@ -80,7 +81,7 @@ class DampedHessian:
         `is_fine` tries about twice as many scales for each group. It also weighs a column's error by what it costs once
         the later columns have made up for it, which is the pivot of the Hessian's factor and not its diagonal.
         """
-        scheme, processes = self.scheme, self._processes
+        scheme, processes = self.scheme, self.processes
         if min(weight.shape[-2] for weight in weights) < processes.size:
             processes = ProcessGroup()
         importance = self._pivots.gather(-1, self._perm.argsort()) if is_fine else self._diagonal

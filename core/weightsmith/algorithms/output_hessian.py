@@ -11,6 +11,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from ..compute.process_group import ProcessGroup
 from ..dtypes import ceil_div
 from ..formats.methods import ROW_CHUNKS
 from ..formats.quantize import ModuleTensors, dequantize
@@ -27,7 +28,7 @@ def quantize_in_chunks(
     """The codes and scales of weights [..., out, in], each with the blocks of its G. The weights are overwritten."""
     if not all(blocks) or min(len(block) for own in blocks for block in own) < ROW_CHUNKS:
         return hessian.quantize(weights, amaxes, is_fine=True)
-    matrices = [_Rows(weight, own) for weight, own in zip(weights, blocks, strict=True)]
+    matrices = [_Rows(weight, own, hessian.processes) for weight, own in zip(weights, blocks, strict=True)]
     for chunk in range(ROW_CHUNKS):
         results = hessian.quantize([matrix.targets(chunk) for matrix in matrices], amaxes, is_fine=True)
         for matrix, result in zip(matrices, results, strict=True):
@@ -38,7 +39,7 @@ def quantize_in_chunks(
 class _Rows:
     """One weight, whose quantized rows hold their errors. The costliest rows of each block go first."""
 
-    def __init__(self, weight: Tensor, blocks: Sequence[Tensor]) -> None:
+    def __init__(self, weight: Tensor, blocks: Sequence[Tensor], processes: ProcessGroup) -> None:
         self._weight, self._results = weight, list[ModuleTensors]()
         power = weight.square().mean(-1).reshape(-1, weight.shape[-2]).mean(0) + 1e-20
         self._blocks: list[tuple[Tensor, Tensor, list[slice]]] = []  # the rows in order, their shares, and the chunks
@@ -46,7 +47,7 @@ class _Rows:
         for block in blocks:
             own = power[start : start + len(block)]
             cost = block.diagonal() * own
-            order = cost.argsort(descending=True, stable=True)
+            order = processes.broadcast(cost.argsort(descending=True, stable=True))  # since they divide these rows
             damped = block + torch.diag(RELATIVE_DAMPING * block.diagonal() + (FLOOR * cost.mean() + 1e-30) / own)
             chunks = [
                 slice(*ends) for ends in pairwise(ceil_div(len(block) * n, ROW_CHUNKS) for n in range(ROW_CHUNKS + 1))

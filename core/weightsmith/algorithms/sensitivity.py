@@ -55,11 +55,11 @@ class SensitivityPass:
         self._loudness: dict[Key, list[Tensor]] = {key: [] for key in self._modules}
         self._sums: dict[str, Tensor] = {}
 
-    def run(self, inputs: Tensor, at_output: Tensor, batch_size: int) -> tuple[Tensor, dict[str, Tensor]]:
+    def run(self, inputs: Tensor, at_output: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """The gradient at the layer's input, and the findings, which `Sensitivity` reads."""
         hooks = [module.register_forward_hook(partial(self._watch, key)) for key, module in self._modules.items()]
         at_input: list[Tensor] = []
-        for batch, gradient in zip(inputs.split(batch_size), at_output.split(batch_size), strict=True):
+        for batch, gradient in zip(inputs.split(1), at_output.split(1), strict=True):
             self._tokens = batch.shape[:2].numel()
             with torch.enable_grad():
                 batch = upload(batch, self._layer.device).detach().requires_grad_()
@@ -133,4 +133,9 @@ class Sensitivity:
 
     def _summed(self, keys: list[Key], kind: str) -> Tensor | None:
         found = [self.findings[name] for key in dict.fromkeys(keys) if (name := f"{key}/{kind}") in self.findings]
-        return torch.stack(found).sum(0) if found else None
+        if not found:
+            return None
+        total = torch.stack(found).sum(0)
+        return torch.where(
+            total.sum().isfinite() & (total.sum() > 0), total, 1
+        )  # huge weights leave no usable gradient

@@ -41,7 +41,9 @@ class BackwardSweep:
     def run(self, name: str, tokens: Tensor, start_back: StartBack, step_back: StepBack) -> None:
         """Leaves each layer's findings in the snapshot `name-N`, where N is its step."""
         snapshots, (*_, head) = self.snapshots, self.steps
-        calibrator = Calibrator(head.owner, self.recipe, tokens, self.placement, ignore)
+        # One window at a time needs the least memory, so there is no smaller batch that a recipe would have to record.
+        one_by_one = self.recipe.changed(calibration=self.recipe.calibration.model_copy(update={"batch_size": 1}))
+        calibrator = Calibrator(head.owner, one_by_one, tokens, self.placement, ignore)
         done = next((step.number for step in self.steps[1:] if f"{name}-{step.number}" in snapshots), None)
         with fastest_products(self.placement.device):
             if done is None:

@@ -43,7 +43,7 @@ class Calibrator:
     ) -> None:
         assert recipe.calibration.batch_size
         self._model, self._placement, self._listen, self._processes = model, placement, listen, processes
-        self.recipe = recipe
+        self.recipe, self.is_alone = recipe, processes.size == 1
         self.runner = runner_for(model.architecture, placement.device, placement.dtype)
         self.tokens, self._all_tokens = tokens[processes.share(len(tokens))], tokens.numel()
         self.states: ActivationCache | None = None
@@ -120,13 +120,21 @@ class Calibrator:
 
     def _shrinking(self, step: int, attempt: Callable[[int], Result]) -> Result:
         while True:
-            size = min(self.batch_size(step), len(self.tokens))
             try:
-                return attempt(size)
+                return attempt(min(self.batch_size(step), len(self.tokens)))
             except Exception as error:
-                if size == 1 or not is_out_of_memory(error):
+                if not self.can_shrink(step, error):
                     raise
-            gc.collect()  # only now are the failed attempt's frames gone
-            torch.cuda.empty_cache()
-            self.smaller_batches[step] = size // 2
-            self._listen(Notice(f"Memory ran out, so from here on the batches have {size // 2} samples, not {size}."))
+            self.shrink(step)
+
+    def can_shrink(self, step: int, error: Exception) -> bool:
+        """Whether smaller batches might avoid this error."""
+        return min(self.batch_size(step), len(self.tokens)) > 1 and is_out_of_memory(error)
+
+    def shrink(self, step: int) -> None:
+        """Halves the batches from this step on. It is called once the failed attempt's frames are gone."""
+        size = min(self.batch_size(step), len(self.tokens))
+        gc.collect()
+        torch.cuda.empty_cache()
+        self.smaller_batches[step] = size // 2
+        self._listen(Notice(f"Memory ran out, so from here on the batches have {size // 2} samples, not {size}."))

@@ -21,7 +21,6 @@ from .calibrator import Calibrator
 from .failures import is_out_of_memory
 from .stream import Layer, Step
 
-_TOKENS_IN_A_BATCH = 1024  # fewer than on the way forward, since autograd keeps a layer's activations
 _BACK = 3  # a step back takes about this many times as long as one forward
 
 
@@ -37,6 +36,7 @@ class Gradients:
         processes: ProcessGroup = SINGLE_PROCESS,
     ) -> None:
         self._recipe, self._placement, self._snapshots, self._processes = recipe, placement, snapshots, processes
+        self._warned: set[str] = set()
         self._parts = tokens[processes.share(len(tokens))].split(max(1, TOKENS_IN_A_SWEEP // tokens.shape[1]))
 
     def measure(self, steps: Sequence[Step], source: SourceWeights, listen: Listener) -> None:
@@ -78,11 +78,13 @@ class Gradients:
         assert calibrator.states
         inputs = calibrator.states.whole()
         try:
-            return passing.run(inputs, gradient, max(1, _TOKENS_IN_A_BATCH // gradient.shape[1]))
+            return passing.run(inputs, gradient)
         except RuntimeError as error:  # a class that was never meant for training may overwrite what autograd needs
             if is_out_of_memory(error):
                 raise
-            why = f"torch cannot differentiate some of this model's layers ({first_line(error)[:100]})"
-            listen(Notice(f"{why}, so there all tokens and outputs count alike.", warning=True))
+            why = f"torch cannot differentiate some of this model's layers ({first_line(error).partition(':')[0]})"
+            if why not in self._warned:
+                self._warned.add(why)
+                listen(Notice(f"{why}, so there all tokens and outputs count alike.", warning=True))
         # Most of a gradient reaches a layer's input by the residual stream.
         return gradient if gradient.shape == inputs.shape else torch.ones_like(inputs), {}

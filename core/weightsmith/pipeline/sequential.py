@@ -11,6 +11,7 @@ from operator import or_
 from ..algorithms.calibration_pass import LayerStats, StatsRequest
 from ..algorithms.interface import Algorithm, QuantizedLayer
 from ..algorithms.sensitivity import Sensitivity
+from ..algorithms.streams import Streams
 from ..architecture import Block
 from ..compute.placement import Placement
 from ..compute.precision import fastest_products
@@ -74,27 +75,58 @@ def quantize_layers(layers: Iterable[Layer], branches: Sequence[Branch], sink: S
 
 def _quantize(layer: Layer, branch: Branch, sink: Sink) -> None:
     """Takes one block through one branch. Its Hessians are freed when this returns."""
-    number, stats = layer.step.number, LayerStats()
+    number, calibrator = layer.step.number, branch.calibrator
     block, algorithms = branch.blocks.get(number, layer.step.block), branch.algorithms.get(number, {})
     place(layer.tensors, block, branch.placement)
-    tensors = pad(layer.tensors, block)
-    calibrator, padded = branch.calibrator, Layer(replace(layer.step, block=block), tensors, layer.source)
+    padded = Layer(replace(layer.step, block=block), pad(layer.tensors, block), layer.source)
     inputs = calibrator.states if calibrator and _needs(algorithms).streams else None
-    if calibrator and number in branch.observed:
-        with fastest_products(branch.placement.device):
-            stats = calibrator.observe(padded, _needs(algorithms), keeps_outputs=number in branch.continued)
+    stats = _observe(padded, branch)
     sensitivity = branch.sensitivity(number) if inputs and branch.sensitivity else None
     sink.observed(layer)
     for name, algorithm in algorithms.items():
-        streams = None
         if calibrator and inputs and sensitivity and algorithm.needs.streams:
-            streams = calibrator.streams(padded, name, inputs, sensitivity)
-        with fastest_products(branch.placement.device):
-            result = algorithm.quantize(tensors, replace(stats, streams=streams))
-        if calibrator and streams and streams.outputs:
-            calibrator.quantized_states[name] = streams.outputs
+            while not (
+                result := _with_streams(
+                    padded, branch, name, stats, calibrator.streams(padded, name, inputs, sensitivity)
+                )
+            ):
+                # The float pass is repeated too, so that a recipe with this batch size gives the same bytes.
+                calibrator.shrink(number)
+                calibrator.states = inputs
+                stats = _observe(padded, branch)
+        else:
+            with fastest_products(branch.placement.device):
+                result = algorithm.quantize(padded.tensors, stats)
         sink.accept(layer, name, result, stats)
         del result
+
+
+def _observe(layer: Layer, branch: Branch) -> LayerStats:
+    number = layer.step.number
+    if not (branch.calibrator and number in branch.observed):
+        return LayerStats()
+    with fastest_products(branch.placement.device):
+        return branch.calibrator.observe(
+            layer, _needs(branch.algorithms.get(number, {})), keeps_outputs=number in branch.continued
+        )
+
+
+def _with_streams(
+    layer: Layer, branch: Branch, name: str, stats: LayerStats, streams: Streams
+) -> QuantizedLayer | None:
+    """Calls an algorithm that runs the layer itself. The result is None if it should try again with smaller batches."""
+    calibrator, number = branch.calibrator, layer.step.number
+    assert calibrator
+    try:
+        with fastest_products(branch.placement.device):
+            result = branch.algorithms[number][name].quantize(layer.tensors, replace(stats, streams=streams))
+    except Exception as error:
+        if calibrator.is_alone and calibrator.can_shrink(number, error):  # other processes would wait for this one
+            return None
+        raise
+    assert streams.outputs
+    calibrator.quantized_states[name] = streams.outputs
+    return result
 
 
 def _needs(algorithms: Mapping[str, Algorithm]) -> StatsRequest:

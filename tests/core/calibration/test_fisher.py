@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
 import weightsmith
-from support.checkpoints import QUICK, convert, plan, recipe_for, weight_bytes
+from support.checkpoints import QUICK, convert, distance, our_logits, plan, recipe_for, weight_bytes
 from support.families import VOCABULARY, build_case
 from support.models import random_tokens, save_tokens
 from weightsmith import Progress
@@ -191,3 +191,36 @@ def test_a_layer_that_torch_cannot_differentiate_gets_a_warning_and_a_sound_resu
     report = convert(llama, "out", format="int4_awq", calibration=QUICK, verify=True)
     assert sum("cannot differentiate" in warning for warning in report.warnings) == 1
     assert report.quality.kl < 1.2 * sound
+
+
+def test_batches_shrink_when_its_own_passes_run_out_of_memory_and_the_recipe_repeats_that(llama, monkeypatch):
+    until = streams.TwoStreams._until
+
+    def tight(self, layer, batch, *rest):
+        if len(batch) > 2:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return until(self, layer, batch, *rest)
+
+    monkeypatch.setattr(streams.TwoStreams, "_until", tight)
+    convert(llama, "out", format="int4_awq", calibration=QUICK)
+    assert weightsmith.load_recipe("out").smaller_batches == {1: 2}
+    weightsmith.convert(weightsmith.load_recipe("out"), "again")
+    assert weight_bytes("again") == weight_bytes("out")
+
+
+def test_two_processes_reach_the_quality_of_one_and_resume_to_the_same_bytes(tmp_path):
+    case = build_case("qwen2-moe", tmp_path / "model")
+    tokens = save_tokens(tmp_path / "tokens.jsonl", random_tokens(9, 32, VOCABULARY))
+    settings = {"format": "int4_awq", "zero_point": True, "calibration": tokens}
+
+    def stop(event):
+        if isinstance(event, Progress) and (event.stage, event.done) == ("convert", 2):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        convert(case.folder, "stopped", device="cpu,cpu", on_event=stop, **settings)
+    for name, device in (("stopped", "cpu,cpu"), ("two", "cpu,cpu"), ("one", "cpu")):
+        convert(case.folder, name, device=device, **settings)
+    assert weight_bytes("stopped") == weight_bytes("two")
+    one, two = (distance(*reversed(our_logits(name, case.tokens))) for name in ("one", "two"))
+    assert two == pytest.approx(one, rel=0.25)

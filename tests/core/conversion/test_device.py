@@ -67,8 +67,9 @@ def test_an_integrated_gpu_has_the_available_ram_whatever_cuda_calls_free(llama,
         require_memory(planned.recipe, planned.model, GPU)
 
 
-@pytest.mark.parametrize(("on_gpu", "expected"), [(False, ["tf32"]), (True, ["tf32", "ieee"])])
+@pytest.mark.parametrize(("on_gpu", "expected"), [(False, ["tf32"]), (True, ["tf32", "ieee"] * 2)])
 def test_a_caller_may_have_asked_for_tf32_and_a_gpu_still_verifies_without(on_gpu, expected, llama, out, monkeypatch):
+    """Each of the two layers is calibrated, and then run on the held-out tokens."""
     run, seen = LoadedBlock.__call__, []
     monkeypatch.setattr(LoadedBlock, "__call__", lambda *given: seen.append(PRODUCTS.fp32_precision) or run(*given))
     monkeypatch.setattr(PRODUCTS, "fp32_precision", "tf32")

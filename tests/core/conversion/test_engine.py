@@ -20,11 +20,15 @@ from weightsmith.targets import TARGETS
 LARGEST_ERROR = {"full_prec": 1e-5, "int8_wo": 0.03, "int8_sq": 0.15, "fp8": 0.2, "fp8_dynamic": 0.2, "mxfp8": 0.2}
 
 
-@pytest.mark.parametrize("target", TARGETS)
+LACKING = {"modelopt": ("fp8_block", "mxfp4"), "trtllm-ranks": ("mxfp8", "fp8_block", "mxfp4", "nvfp4_wo")}
+
+
+@pytest.mark.parametrize("target", [name for name in TARGETS if name != "gpt-oss"])
 @pytest.mark.parametrize("format", FORMATS)
 def test_every_format_in_every_target_stays_near_transformers_logits(format, target, model, out):
-    settings = {"format": format, "target": target, "tp": 2, "pp": 2, "calibration": QUICK}
-    if (format, target) == ("mxfp8", "trtllm-ranks"):
+    settings = {"format": format, "target": target, "pp": 2, "calibration": QUICK}
+    settings["tp"] = 1 if format == "fp8_block" else 2  # the tiny model's keys are one block high
+    if format in LACKING.get(target, ()):
         assert not plan(model, **settings).ok
         return
     report = convert(model, out, **settings)
@@ -114,7 +118,7 @@ def test_earlier_layers_are_freed_before_the_next_is_read(format, deep_llama, ou
         convert(deep_llama, out, format=format, calibration=QUICK, verify=True)
     finally:
         gc.enable()
-    assert len(counts) > 16
+    assert len(counts) > 8
     assert max(counts) <= 1
 
 

@@ -20,8 +20,8 @@ from weightsmith.sources import opening, tensors
     "settings",
     [
         {"format": "full_prec", "dtype": "bfloat16", "target": "trtllm-ranks", "tp": 2, "parallel_embedding": True},
-        {"format": "int4_awq", "lm_head": "int4_awq", "target": "modelopt"},
-        {"format": "nvfp4", "lm_head": "fp8", "target": "compressed-tensors"},
+        {"format": "int4_awq", "lm_head": "int4_awq", "method": "gptq", "target": "modelopt"},
+        {"format": "nvfp4", "lm_head": "fp8", "method": "gptq", "target": "compressed-tensors"},
     ],
 )
 def test_the_size_of_the_pieces_changes_no_byte(settings, llama, monkeypatch):

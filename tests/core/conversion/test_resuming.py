@@ -97,7 +97,7 @@ def test_batches_shrink_when_memory_runs_out_and_the_saved_recipe_repeats_that(d
         return forward(linear, inputs)
 
     monkeypatch.setattr(Linear, "forward", tight)
-    convert(deep, out, on_event=events.append, **AWQ)
+    convert(deep, out, on_event=events.append, method="gptq", **AWQ)
     assert weightsmith.load_recipe(out).smaller_batches == {3: 2}
     assert sum("Memory ran out" in getattr(event, "text", "") for event in events) == 2
 

@@ -74,7 +74,7 @@ def test_smoothing_alone_leaves_the_logits_unchanged(name, cases, calibration, t
                 smoothed[model.source_name(stored)] = value.t().contiguous() if module.transposed else value
 
     with monkeypatch.context() as patch:
-        patch.setattr(RoundToNearest, "_quantize_group", lambda *arguments: [])
+        patch.setattr(RoundToNearest, "store", lambda *arguments: None)
         patch.setattr(CheckpointWriter, "write", keep_floats)
         convert(
             case.folder, tmp_path / "unused", format="int8_sq", calibration=calibration | {"samples": 2}, **settings

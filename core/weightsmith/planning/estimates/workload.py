@@ -141,7 +141,11 @@ class _Work:
         dense = [module for module in layer.modules if module.kind == "linear" and not module.is_routed]
         widest = max((module.shape[1] for module in dense), default=0)
         largest = max((module.parameters for module in dense), default=0)
-        back = self.passing(layer, self.stored, 3 * min(self.batch, 1024))[0] + _gram_bytes(layer) + 2 * swept
+        back = (
+            self.passing(layer, self.stored, 3 * (self.recipe.calibration.length or 0))[0]
+            + _gram_bytes(layer)
+            + 2 * swept
+        )
         solving = _FLOAT32 * (2 * widest**2 + 5 * largest) + (self.stored + 2 + _FLOAT32) * own + _gram_bytes(layer)
         at_head = _FLOAT32 * (6 * 128 * head.shape[0] + min(2**24, head.parameters)) + 2 * swept
         on_host = (self.stored + 2 + _FLOAT32) * offloaded + (2 * states if offloaded else 0)
