@@ -108,7 +108,7 @@ def serving_rows(adviser: frontend.Adviser, owned: int | None) -> Rows:
 
 def check_text(check: frontend.Check) -> str:
     place = f"in {short_path(check.folder)}" if check.folder else check.remark
-    return f"{size(check.needed)} of {size(check.available)} free {place}".rstrip()
+    return f"needs {size(check.needed)}, and {size(check.available)} is free {place}".rstrip()
 
 
 def machine_rows(readiness: frontend.Readiness) -> Rows:
@@ -163,7 +163,7 @@ def report_rows(report: weightsmith.Report) -> Rows:
     quality = report.quality
     return [
         ("Output", report.output),
-        ("Format", f"{report.format} as {report.target}, TP {report.tp} x PP {report.pp}"),
+        ("Format", f"{report.format} in the {report.target} layout, TP {report.tp} x PP {report.pp}"),
         *([("Mix", mix_of(report.layer_formats))] if report.layer_formats else []),
         ("Weights", f"{size(report.source_bytes)} -> {size(report.weight_bytes)}"),
         ("Quantized", f"{report.quantized_share:.1%} of the weights"),

@@ -158,7 +158,7 @@ class StartScreen(Menu):
         self.pick("Forget this job?", "Its record and log go. A finished model stays.", rows)
 
 
-def _report_of(job: jobs.Job) -> weightsmith.Report | None:
+def _report_of(job: jobs.Job) -> "weightsmith.Report | None":
     with suppress(ValueError):  # another version wrote it
         if (ending := job.ending) and ending.report:
             return weightsmith.Report.model_validate(ending.report)
