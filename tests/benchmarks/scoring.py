@@ -7,7 +7,7 @@ import torch
 from compressed_tensors.compressors import PackedQuantizationCompressor
 from compressed_tensors.quantization import QuantizationScheme
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM, CompressedTensorsConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from weightsmith.formats.catalogue import FORMATS
@@ -41,13 +41,13 @@ class Scorer:
         config = AutoConfig.from_pretrained(folder)
         if not hasattr(config, "quantization_config"):
             return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
-        if hasattr(config, "transformers_weights"):
+        if config.model_type == "granitemoe":  # transformers would fill its quantized experts at random
             return self._with_experts_stacked(folder)
         for group in () if rounds_activations else config.quantization_config["config_groups"].values():
             group["input_activations"] = None
-        unpacked = CompressedTensorsConfig(dequantize=True)
-        model = AutoModelForCausalLM.from_pretrained(folder, config=config, quantization_config=unpacked)
-        return model.float().requires_grad_(False)
+        model = AutoModelForCausalLM.from_pretrained(folder, config=config)
+        model.hf_quantizer.compressor.decompress_model(model)  # loading with `dequantize` would not round activations
+        return torch.nn.Module.float(model).requires_grad_(False)
 
     def _with_experts_stacked(self, folder):
         """Weight-only files that transformers cannot load: compressed-tensors unpacks them, and they are restacked."""

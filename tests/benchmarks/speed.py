@@ -97,7 +97,7 @@ class Bench:
         device = [self.options.device] * (tool in PEERS)
         return python and self.run(tool, work, lambda out: [python, HERE / "peers.py", tool, *arguments, out, *device])
 
-    def quantizing(self, name, format_name, targets, samples=32):
+    def quantizing(self, name, format_name, targets, samples=16):
         """`targets` has, for each peer, how many times as long as ours its run should take."""
         work, group = f"`{format_name}`, {name}", 64 if name == "SmolLM2" else 128
         settings = {"group_size": group, "method": "gptq"} if format_name == "int4_awq" else {"method": "modelopt"}

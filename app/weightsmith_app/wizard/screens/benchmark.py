@@ -19,7 +19,7 @@ from ..child_tasks import Finished
 from ..messages import Checkpoint, Use
 from ..widgets.choices import Choice
 from ..widgets.panels import Keys, TextPanel
-from .menu import Menu
+from .checkpoint_menu import CheckpointMenu
 from .page import remarks
 from .task import TaskScreen
 
@@ -43,21 +43,10 @@ _METRICS = {
 _TASK_NAME = re.compile(r"""(?m)^(?:task|group): *["']?([\w.-]+)["']? *$""")
 
 
-class TestScreen(Menu):
+class TestScreen(CheckpointMenu):
     NAME = "Test both models"
     QUESTION = "Which test should they take?"
     TERMS = ("Source, result", "Recovery")
-    TAKES_KEYS_AHEAD = False
-
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__()
-        self._checkpoint = checkpoint
-
-    def context(self) -> str:
-        return short_path(self._checkpoint.folder)
-
-    def keys(self) -> Keys:
-        return [("enter", "Choose"), ("esc", "Back")]
 
     def choices(self) -> list[Choice]:
         folder, limit = self._checkpoint.task_folder, self._checkpoint.limit

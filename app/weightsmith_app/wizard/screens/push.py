@@ -10,13 +10,13 @@ from textual.binding import Binding, BindingType
 from weightsmith import Refused, Upload, plan_upload
 from weightsmith.wording import listed, size
 
-from ...drawing import ACCENT, FAINT, GOOD, WARY, Words, joined, lines, plain, plural, short_path, table_rows
+from ...drawing import ACCENT, FAINT, GOOD, WARY, Words, joined, lines, plain, plural, table_rows
 from .. import child_tasks
 from ..child_tasks import Finished
 from ..messages import Checkpoint, Use
 from ..widgets.choices import Choice
 from ..widgets.panels import Keys, TextPanel
-from .menu import Menu
+from .checkpoint_menu import CheckpointMenu
 from .page import remarks
 from .task import TaskScreen
 
@@ -32,21 +32,10 @@ def _amount(upload: Upload) -> str:
     return f"{plural(len(upload.files), 'file')}, {size(sum(upload.files.values()))}"
 
 
-class PushScreen(Menu):
+class PushScreen(CheckpointMenu):
     NAME = "Push to the Hub"
     QUESTION = "Upload it to the Hugging Face Hub?"
     TERMS = ("Hub", "Token (Hub)")
-    TAKES_KEYS_AHEAD = False
-
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__()
-        self._checkpoint = checkpoint
-
-    def context(self) -> str:
-        return short_path(self._checkpoint.folder)
-
-    def keys(self) -> Keys:
-        return [("enter", "Choose"), ("esc", "Back")]
 
     def choices(self) -> list[Choice]:
         asked = self._checkpoint
