@@ -34,6 +34,7 @@ class TimeLeft:
             case "convert":  # whose first steps may be those of a base model
                 blocks = max(0, event.done - event.total + len(duration.blocks))
                 return duration.passes + self._before_block[blocks]
-            case "verify":
-                return duration.passes + self._before_block[-1] + duration.verification * share
+            case "verify":  # whose last step is the head
+                layers = duration.verification * min(1, event.done / max(event.total - 1, 1))
+                return duration.passes + self._before_block[-1] + layers + duration.scoring * (share == 1)
         return None

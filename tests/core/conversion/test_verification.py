@@ -96,9 +96,10 @@ def test_a_result_above_the_limit_is_kept_aside(llama, tmp_path):
 
 def test_the_time_left_follows_the_pace_and_counts_the_later_stages():
     """The machine is three times as slow as the plan assumed, and its layers are not alike."""
-    left, at, said = TimeLeft(Duration(8, 0, (0, 1, 1, 10, 10, 0), 6)), 100, []
+    left, at, said = TimeLeft(Duration(8, 0, (0, 1, 1, 10, 10, 0), 4, 2)), 100, []
     for step, seconds in enumerate((5, 3, 3, 30, 30, 0)):
         said.append(left.seconds(Progress("convert", step, 6, at=at)))
         at += seconds
     assert said == [None, None, 81, 78, 48, 18]
-    assert left.seconds(Progress("verify", 3, 6, at=at + 9)) == 9
+    steps = ((2, 6), (4, 12), (5, 18))  # half the layers, the head, the end
+    assert [left.seconds(Progress("verify", done, 5, at=at + later)) for done, later in steps] == [12, 6, 0]

@@ -1,6 +1,7 @@
 """Finds tasks of lm-evaluation-harness by their names, and loads their data."""
 
 import logging
+import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -48,7 +49,8 @@ def _loaded(manager: Any, names: Sequence[str]) -> dict[str, Any]:
         loaded: dict[str, Any] = manager.load(list(names))
     except Exception as error:  # a task's file, its code and its dataset can each fail in their own way
         fix = "Check the task's file, and that its dataset is here or can be downloaded."
-        raise Refused(f"Cannot load {', '.join(names)}: {first_line(error)}.", fix) from error
+        cause = textwrap.shorten(first_line(error), 120, placeholder="..")
+        raise Refused(f"Cannot load {', '.join(names)}: {cause}.", fix) from error
     for name, task in loaded["tasks"].items():
         if getattr(task, "UNSAFE_CODE", False) or getattr(task, "MULTIMODAL", False):
             cause = f"The task {name} needs images, or runs the code that the model writes."

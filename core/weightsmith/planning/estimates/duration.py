@@ -30,11 +30,12 @@ class Duration:
     start: float
     passes: float  # forward and back, before the layer loop
     blocks: tuple[float, ...]  # in the layer loop, for each block
-    verification: float
+    verification: float  # through the layers
+    scoring: float = 0  # at the head, which with a large vocabulary takes as long as many layers
 
     @property
     def total(self) -> float:
-        return self.start + self.passes + sum(self.blocks) + self.verification
+        return self.start + self.passes + sum(self.blocks) + self.verification + self.scoring
 
 
 def estimate_duration(recipe: Recipe, model: Model, kind: str, verified: int) -> Duration:
@@ -73,8 +74,8 @@ def estimate_duration(recipe: Recipe, model: Model, kind: str, verified: int) ->
     if model.base:
         base = model.base.architecture
         passes += (tokens + verified) * sum(_LayerCosts(one, base, 4, speeds).forward for one in base.stack)
-    checking = verified * ((1.4 if tokens else 2.4) * forward + 2 * at_head) + architecture.parameters / speeds.weights
-    return Duration(8 if tokens or verified else 3, passes, tuple(blocks), checking if verified else 0)
+    checking = verified * (1.4 if tokens else 2.4) * forward + bool(verified) * architecture.parameters / speeds.weights
+    return Duration(8 if tokens or verified else 3, passes, tuple(blocks), checking, verified * 2 * at_head)
 
 
 def _experts_per_token(model: Model) -> int:
