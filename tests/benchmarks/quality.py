@@ -56,9 +56,7 @@ class Run:
 
     @property
     def folder(self):
-        """weightsmith has one MXFP4, which older GPUs serve without rounding the activations."""
-        case = "mxfp4" if self.format == "mxfp4" and self.tool.startswith(OURS) else self.case
-        return self.options.work / f"{self.model}-{case}-{self.tool}-{self.seed}"
+        return self.options.work / f"{self.model}-{self.case}-{self.tool}-{self.seed}"
 
     @property
     def is_done(self):
@@ -82,6 +80,7 @@ class Run:
             *("--format", self.format, "--group-size", group_size, "--target", "compressed-tensors"),
             *("--calib", tokens, "--calib-samples", 16, "--calib-length", 256),
             *(["--zero-point"] if self.case.endswith("zero-point") else []),
+            *(["--gpu", "H100"] if self.case.endswith("weight-only") else []),
             *(["--method", "gptq"] if self.tool == OUR_GPTQ else []),
         ]
 

@@ -1,4 +1,4 @@
-"""Score any tool's files. transformers runs the whole model, and loads it too unless it is in ModelOpt's layout."""
+"""Score any tool's files. transformers runs the whole model, and loads it too unless it is FP8 or ModelOpt's."""
 
 import copy
 from functools import partial
@@ -36,7 +36,7 @@ class Scorer:
 
     def load(self, folder, format_name, group_size, *, fuses=False, rounds_activations=True):
         folder = next(folder.rglob("config.json")).parent
-        if (folder / "hf_quant_config.json").exists():
+        if fuses or (folder / "hf_quant_config.json").exists():  # FP8 has the same tensors in both layouts
             return self._from_modelopt(folder, format_name, group_size, fuses)
         config = AutoConfig.from_pretrained(folder)
         if not hasattr(config, "quantization_config"):

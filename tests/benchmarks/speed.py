@@ -139,7 +139,7 @@ class Bench:
     def groups(self):
         large = "8B" if self.on_gpu else "8B, 2 layers"
         groups = {f"int4_awq {large}": self.quantizing(large, "int4_awq", {"modelopt": 10, "llm-compressor": 8})}
-        for name in ("Granite", "30B-A3B, 2 layers"):
+        for name in ("Granite", "30B-A3B, 1 layer"):
             groups[f"experts {name}"] = self.quantizing(name, "int4_awq", {"llm-compressor": 5}, samples=8)
         for form, name in product(("fp8", "nvfp4"), ("SmolLM2", large)):
             groups[f"{form} {name}"] = self.quantizing(name, form, {"modelopt": 2})

@@ -12,11 +12,11 @@ SHAPES = {
     "405B, 2 layers": (16384, 53248, 128, 8, 2, 128256),
     "2.2 GB": (2048, 5632, 32, 4, 22, 32000),  # TinyLlama's
     "8 GB": (3072, 8192, 24, 8, 38, 32000),
-    "30B-A3B, 2 layers": (2048, 768, 32, 4, 2, 151936),
+    "30B-A3B, 1 layer": (2048, 768, 32, 4, 1, 151936),
     "4 layers": (768, 2048, 12, 4, 4, 32000),
     "40 layers": (768, 2048, 12, 4, 40, 32000),
 }
-EXPERTS = {"30B-A3B, 2 layers": 128}  # these are Qwen3-MoE models, and the others Llamas
+EXPERTS = {"30B-A3B, 1 layer": 128}  # these are Qwen3-MoE models, and the others Llamas
 
 
 def tensor_shapes(hidden, inner, heads, kv_heads, layers, vocabulary, experts):
@@ -53,7 +53,7 @@ def save(name, folder):
         if len(shape) == 1:
             return (0.3 * torch.randn(shape)).exp().bfloat16()
         count = shape[0] * shape[1]
-        return pool.roll(int(torch.randint(len(pool), ()))).repeat(count // len(pool) + 1)[:count].view(shape)
+        return pool.roll(int(torch.randint(len(pool), ()))).repeat(count // len(pool) + 1)[:count].view(shape).clone()
 
     folder.mkdir(parents=True, exist_ok=True)
     files = {}

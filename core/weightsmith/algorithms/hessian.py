@@ -61,7 +61,7 @@ class DampedHessian:
         """`tokens` [experts, 1] says how many tokens each Hessian is formed from."""
 
         def in_order(perm: Tensor) -> Tensor:
-            return pick_rows(pick_rows(hessians, perm).mT.contiguous(), perm)
+            return pick_rows(hessians, perm).gather(-1, perm[:, None].expand_as(hessians))
 
         return cls(scheme, hessians.diagonal(0, -2, -1), tokens, in_order, processes)
 

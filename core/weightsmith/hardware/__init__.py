@@ -1,11 +1,12 @@
 """Describes this machine's GPUs and memory, and the GPUs that a checkpoint may be served on."""
 
-from .cards import GIB, Card, capability_of, card_named, known_cards
+from .cards import FIRST_BLACKWELL, GIB, Card, capability_of, card_named, known_cards
 from .driver import gpus, visible_gpus
 from .memory import Memory, host_memory
 from .simulated import SimulatedGpus, simulated_gpus
 
 __all__ = [
+    "FIRST_BLACKWELL",
     "GIB",
     "Card",
     "Memory",

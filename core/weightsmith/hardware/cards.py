@@ -10,6 +10,7 @@ from pydantic import Field, with_config
 from .tables import STRICT, table
 
 GIB = 2**30
+FIRST_BLACKWELL = 100  # the least compute capability that multiplies 4-bit floats
 _CAPABILITY = re.compile(r"\bsm[_ -]?(\d{1,2})\.?(\d)[af]?\b|^(\d{1,2})\.?(\d)[af]?$")
 _MEMORY = re.compile(r"(?<![a-z\d.])(\d{1,4}(?:\.\d+)?) ?gi?b\b")
 # A generation's name tells the kernels, but not the memory.

@@ -8,7 +8,7 @@ from functools import cached_property
 from ..architecture import Key
 from ..errors import Problem
 from ..formats.catalogue import FormatName
-from ..hardware import capability_of
+from ..hardware import FIRST_BLACKWELL, capability_of
 from ..recipe import Recipe, RuntimeName, TargetName
 from ..sources.model import Model
 from ..targets import TARGETS
@@ -27,7 +27,6 @@ _LADDERS: tuple[Ladder, ...] = (
     ("nvfp4_wo", "fp8_block"),
     ("int4_awq",),
 )
-_FIRST_BLACKWELL = 100
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ def best_mix(recipe: Recipe, model: Model, *, is_written: bool) -> tuple[Runtime
 
 def loadable_mixes(recipe: Recipe, model: Model) -> Iterator[tuple[RuntimeName, TargetName, Ladder]]:
     """The mixes that a runtime loads, with the best first."""
-    is_blackwell = (capability_of(recipe.gpu) or 0) >= _FIRST_BLACKWELL
+    is_blackwell = (capability_of(recipe.gpu) or 0) >= FIRST_BLACKWELL
     names = candidate_runtimes(recipe)
     for name in names:
         for ladder in dict.fromkeys((_FLOAT_LADDER, *_LADDERS) if is_blackwell else _LADDERS):

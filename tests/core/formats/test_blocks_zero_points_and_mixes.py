@@ -64,6 +64,14 @@ def test_mxfp4_gets_the_only_type_that_the_runtimes_take_it_with(llama):
     assert any("float16 weights are cast to bfloat16" in note for note in planned.notes)
 
 
+@pytest.mark.parametrize(
+    ("runtime", "gpu", "rounds"), [("vllm", "B200", True), ("vllm", "H100", False), ("sglang", "B200", False)]
+)
+def test_mxfp4_is_calibrated_and_measured_as_the_planned_gpu_serves_it(runtime, gpu, rounds, llama):
+    layer = plan(llama, format="mxfp4", runtime=runtime, gpu=gpu).require_work().layout.blocks[1]
+    assert {scheme.inputs is not None for scheme in layer.schemes.values()} == {rounds}
+
+
 def test_compare_gives_what_each_conversion_reports(source_of):
     recipe = recipe_for(source_of("qwen3-moe"), calibration=CALIBRATION, layer_format="o_proj=int8_wo")
     for row in weightsmith.compare(recipe, ["FP8_BLOCK", "mxfp4", "NVFP4A16"]):
