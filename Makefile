@@ -6,6 +6,9 @@ AUTO_ROUND := .bench/auto-round
 LOADERS := .runtimes/vllm/.ready .runtimes/sglang/.ready
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
+# Modules are compiled when they are first imported, and the tests start hundreds of interpreters.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup run test test-runtimes test-vllm-quick check-folder faults test-gpu bench bench-ablation bench-quality bench-gpu screenshots docs
 
 setup: $(READY)
