@@ -5,14 +5,17 @@ import json
 from pathlib import Path
 
 from processes import measure
-from speed import SMOLLM2, WEIGHTSMITH
+from speed import REAL, WEIGHTSMITH
 
 FORMATS = ("fp8", "nvfp4", "int4_awq", "int8_wo")
-OPTIONS = (SMOLLM2, "--runtime", "vllm")
+OPTIONS = (REAL["SmolLM2"], "--runtime", "vllm")
+FEW, FAST = ("--calib-samples", "8"), ("--method", "gptq")
+CALIBRATION = {"fp8": FEW, "int8_wo": ()}
 
 
 def converted(work, name, *options):
     folder = work / f"choosing-{name}"
+    options += CALIBRATION.get(name, FEW + FAST)
     cost = measure([WEIGHTSMITH, "convert", *OPTIONS, "--format", name, "-o", folder, *options], folder)
     report = json.loads((folder / "weightsmith-report.json").read_text())
     return cost | report["quality"] | {"weight_bytes": report["weight_bytes"]}
@@ -21,7 +24,7 @@ def converted(work, name, *options):
 def main(work):
     work.mkdir(exist_ok=True)
     alone, printed = {name: converted(work, name) for name in FORMATS}, work / "choosing-compared.out"
-    command = [WEIGHTSMITH, "compare", *OPTIONS, "--formats", ",".join(FORMATS), "--json"]
+    command = [WEIGHTSMITH, "compare", *OPTIONS, *FEW, *FAST, "--formats", ",".join(FORMATS), "--json"]
     cost = measure(["sh", "-c", '"$@" > "$0"', printed, *command], work / "choosing-compared")
     apart = sum(run["cpu_seconds"] for run in alone.values())
     print(

@@ -121,7 +121,7 @@ class _Work:
             device, host = self.passing(layer, self.stored)
             if has_hessians and offloaded:  # the experts' input is kept, and a batch of them is solved at a time
                 host += _FLOAT32 * self.tokens * self.architecture.hidden
-                hessians += _FLOAT32 * 2 * min(4 * offloaded, GPTQ_WEIGHTS_AT_ONCE[self.kind])
+                hessians += _FLOAT32 * 4 * min(2 * offloaded, GPTQ_WEIGHTS_AT_ONCE[self.kind])
             phases.append((device + hessians, host))
             if has_hessians:
                 largest = max(module.parameters for module in layer.modules)

@@ -221,7 +221,8 @@ class Fit:
         for what, support in self.needs.items():
             verdict = support.on(capability) if support and capability else "yes"
             if verdict == "weights only":
-                yield f"On {gpu}, {title} runs {what} with 16-bit activations: it saves memory, but little time."
+                hint = " nvfp4_wo loses less there." if what == "nvfp4" else ""
+                yield f"On {gpu}, {title} runs {what} with 16-bit activations: it saves memory, but little time.{hint}"
             if verdict == "unknown":
                 yield f"It is not known whether {title} runs {what} on {gpu}."
             if support and (hidden := self.model.architecture.hidden) % support.tile:
