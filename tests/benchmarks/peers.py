@@ -38,7 +38,8 @@ CASES = {
     "fp8": Case("FP8_DEFAULT_CFG", "FP8"),
     "fp8_dynamic": Case("FP8_PER_CHANNEL_PER_TOKEN_CFG", "FP8_DYNAMIC"),
     "mxfp8": Case("MXFP8_DEFAULT_CFG", None),
-    "int8_sq": Case("INT8_SMOOTHQUANT_CFG", "W8A8"),
+    "int8_sq": Case(None, "W8A8"),
+    "int8_sq+static": Case("INT8_SMOOTHQUANT_CFG", None),
     "int8_wo": Case("INT8_WEIGHT_ONLY_CFG", "W8A16"),
     "int4_wo": Case("INT4_BLOCKWISE_WEIGHT_ONLY_CFG", None),
     "w4a8_awq": Case("W4A8_AWQ_BETA_CFG", None),
@@ -112,7 +113,7 @@ def run_auto_round(model, model_id, case, group_size, samples, output):
 
 def run_llm_compressor(model, case, group_size, samples, output, *, uses_awq):
     """With the modifiers that its examples use: GPTQ or AWQ at 4 bits, and SmoothQuant with GPTQ for W8A8."""
-    from compressed_tensors.quantization import preset_name_to_scheme
+    from compressed_tensors.quantization import QuantizationArgs, preset_name_to_scheme
     from llmcompressor import oneshot
     from llmcompressor.modifiers.gptq import GPTQModifier
     from llmcompressor.modifiers.quantization import QuantizationModifier
@@ -122,6 +123,8 @@ def run_llm_compressor(model, case, group_size, samples, output, *, uses_awq):
     scheme = preset_name_to_scheme(CASES[case].llm_compressor, ["Linear"])
     if case.startswith("int4"):
         scheme.weights.group_size = group_size
+    if case == "int8_wo":  # a scale for each row, as the other tools have
+        scheme.weights = QuantizationArgs(num_bits=8, type="int", strategy="channel")
     settings = {"config_groups": {"group_0": scheme}, "ignore": ["lm_head", "re:.*router.*"]}
     if uses_awq:
         recipe = [AWQModifier(), QuantizationModifier(**settings)]

@@ -48,7 +48,7 @@ class Run:
             return False
         return {
             "modelopt": case.modelopt and self.model != "Granite",  # whose stacked experts it leaves in floats
-            "llm-compressor": case.llm_compressor,
+            "llm-compressor": case.llm_compressor and self.model != "GPT-2",  # whose Conv1D it leaves in floats
             "llm-compressor-awq": is_int4 and self.model.startswith("SmolLM2"),
             "auto-round": case.auto_round,
             OUR_GPTQ: self.format in TARGETS,
@@ -75,9 +75,11 @@ class Run:
             own = self.options.environments / self.tool.removesuffix("-awq") / "bin/python"
             python, script = sys.executable if self.tool == "modelopt" else own, Path(__file__).with_name("peers.py")
             return [python, script, self.tool, model_id, self.case, group_size, tokens, self.folder]
+        # transformers unpacks no Conv1D, and ModelOpt's layout is the one with static INT8 scales.
+        target = "modelopt" if self.model == "GPT-2" or self.case.endswith("static") else "compressed-tensors"
         return [
             *(Path(sys.executable).with_name(OURS), "convert", model_id, "-o", self.folder, "--no-verify"),
-            *("--format", self.format, "--group-size", group_size, "--target", "compressed-tensors"),
+            *("--format", self.format, "--group-size", group_size, "--target", target),
             *("--calib", tokens, "--calib-samples", 16, "--calib-length", 256),
             *(["--zero-point"] if self.case.endswith("zero-point") else []),
             *(["--gpu", "H100"] if self.case.endswith("weight-only") else []),
