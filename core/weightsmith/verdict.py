@@ -4,16 +4,19 @@ from typing import NamedTuple
 
 from .report import Quality
 
-# The least and the most KL that each format has in docs/quality.md, which measures SmolLM2-135M and GPT-2.
+# The least and the most KL that weightsmith's files have in each format, on SmolLM2-135M and GPT-2.
+# docs/quality.md has the method.
 USUAL_KL = {
     "int8_wo": (0.001, 0.003),
     "fp8": (0.02, 0.04),
     "fp8_dynamic": (0.02, 0.03),
     "mxfp8": (0.025, 0.045),
-    "int8_sq": (0.007, 0.08),
-    "int4_awq": (0.04, 0.14),
-    "w4a8_awq": (0.07, 0.16),
-    "nvfp4": (0.11, 0.19),
+    "int8_sq": (0.006, 0.08),
+    "nvfp4_wo": (0.03, 0.07),
+    "int4_awq": (0.03, 0.14),
+    "w4a8_awq": (0.06, 0.11),
+    "mxfp4": (0.06, 0.7),
+    "nvfp4": (0.13, 0.19),
     "int4_wo": (0.15, 0.3),
 }
 _MARGIN = 1.5  # another text moves the KL by about this factor
