@@ -1,7 +1,7 @@
 """Compares formats and TP x PP layouts, and recommends one for the GPUs that will serve."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import ceil
 from pathlib import Path
@@ -41,6 +41,7 @@ class Tradeoff:
     merit: str = ""
     evidence: str = ""
     kl: float | None = None  # as measured on one small model; it places the format in the wizard's plot
+    with_16_bit_inputs: tuple[str, float] | None = None  # the loss and the KL where a GPU serves it so
 
 
 def title_of(format: FormatChoice) -> str:
@@ -85,7 +86,10 @@ class Offer:
 
     @property
     def tradeoff(self) -> Tradeoff:
-        return tradeoffs()[self.recipe.format]
+        usual = tradeoffs()[self.recipe.format]
+        if usual.with_16_bit_inputs and (self.kernel == "weights only" or self.recipe.target == "gpt-oss"):
+            return replace(usual, loss=usual.with_16_bit_inputs[0], kl=usual.with_16_bit_inputs[1])
+        return usual
 
     @cached_property
     def footprint(self) -> Footprint:

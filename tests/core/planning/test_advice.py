@@ -76,6 +76,12 @@ def test_where_nothing_fits_it_says_so(tmp_path):
     assert "too much" in asked.offer().memory
 
 
+@pytest.mark.parametrize(("gpu", "loss"), [("H100", "medium"), ("B200", "large")])
+def test_the_loss_of_mxfp4_follows_whether_the_gpu_rounds_its_activations(gpu, loss, tmp_path):
+    offer = adviser(llama_shaped(tmp_path, "8B"), runtime="vllm", gpu=gpu).offer("mxfp4")
+    assert offer.tradeoff.loss == loss
+
+
 def test_every_format_has_its_tradeoff_and_every_cell_its_source():
     assert tradeoffs().keys() == {*FORMATS, "auto"}
     cells = [cell for runtime in RUNTIMES.values() for cell in (*runtime.formats.values(), *runtime.caches.values())]
