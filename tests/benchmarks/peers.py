@@ -38,7 +38,7 @@ CASES = {
     "fp8": Case("FP8_DEFAULT_CFG", "FP8"),
     "fp8_dynamic": Case("FP8_PER_CHANNEL_PER_TOKEN_CFG", "FP8_DYNAMIC"),
     "mxfp8": Case("MXFP8_DEFAULT_CFG", None),
-    "int8_sq": Case(None, "W8A8"),
+    "int8_sq": Case("INT8_SMOOTHQUANT_CFG", "W8A8"),
     "int8_sq+static": Case("INT8_SMOOTHQUANT_CFG", None),
     "int8_wo": Case("INT8_WEIGHT_ONLY_CFG", "W8A16"),
     "int4_wo": Case("INT4_BLOCKWISE_WEIGHT_ONLY_CFG", None),

@@ -47,7 +47,8 @@ class Run:
         if self.seed and self.format in NEEDS_NO_TEXT:
             return False
         return {
-            "modelopt": case.modelopt and self.model != "Granite",  # whose stacked experts it leaves in floats
+            # It leaves Granite's stacked experts in floats, and its INT8 belongs in the row with static scales.
+            "modelopt": case.modelopt and self.model != "Granite" and self.case != "int8_sq",
             "llm-compressor": case.llm_compressor and self.model != "GPT-2",  # whose Conv1D it leaves in floats
             "llm-compressor-awq": is_int4 and self.model.startswith("SmolLM2"),
             "auto-round": case.auto_round,
