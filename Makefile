@@ -27,7 +27,7 @@ test: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal --ignore tests/runtimes
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --ignore tests/runtimes
 
 # Only torch brings its dependencies: those of the runtimes are gigabytes of kernels that their loaders never call.
 .runtimes/%/.ready: tests/runtimes/environments/%.txt
