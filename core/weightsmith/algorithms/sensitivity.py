@@ -136,6 +136,5 @@ class Sensitivity:
         if not found:
             return None
         total = torch.stack(found).sum(0)
-        return torch.where(
-            total.sum().isfinite() & (total.sum() > 0), total, 1
-        )  # huge weights leave no usable gradient
+        mass = total.sum()  # huge weights leave no usable gradient
+        return torch.where(mass.isfinite() & (mass > 0), total, 1)

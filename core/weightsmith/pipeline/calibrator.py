@@ -121,19 +121,22 @@ class Calibrator:
     def _shrinking(self, step: int, attempt: Callable[[int], Result]) -> Result:
         while True:
             try:
-                return attempt(min(self.batch_size(step), len(self.tokens)))
+                return attempt(self._samples_in_a_batch(step))
             except Exception as error:
                 if not self.can_shrink(step, error):
                     raise
             self.shrink(step)
 
+    def _samples_in_a_batch(self, step: int) -> int:
+        return min(self.batch_size(step), len(self.tokens))
+
     def can_shrink(self, step: int, error: Exception) -> bool:
         """Whether smaller batches might avoid this error."""
-        return min(self.batch_size(step), len(self.tokens)) > 1 and is_out_of_memory(error)
+        return self._samples_in_a_batch(step) > 1 and is_out_of_memory(error)
 
     def shrink(self, step: int) -> None:
         """Halves the batches from this step on. It is called once the failed attempt's frames are gone."""
-        size = min(self.batch_size(step), len(self.tokens))
+        size = self._samples_in_a_batch(step)
         gc.collect()
         torch.cuda.empty_cache()
         self.smaller_batches[step] = size // 2
