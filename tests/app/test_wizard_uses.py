@@ -12,6 +12,7 @@ import pytest
 
 import weightsmith
 from support.checkpoints import convert, read_json
+from support.children import running_children
 from support.pilot import drive
 from support.simulated import RecordedJob
 from support.tasks import save_capitals_task
@@ -51,10 +52,6 @@ def job(llama, out, monkeypatch):
             assert not thread.is_alive(), "a child process has outlived the wizard"
 
 
-def children():
-    return [process for process in psutil.Process().children() if "child_tasks" in " ".join(process.cmdline())]
-
-
 def test_a_chat_shows_both_answers_with_their_first_difference_and_survives_a_refusal(job, out):
     prompt = "[/b] the sea"
     expected = deque(weightsmith.chat(out).ask(prompt), 1)[0]
@@ -72,14 +69,14 @@ def test_a_chat_shows_both_answers_with_their_first_difference_and_survives_a_re
         await user.answers("sea " * 200)
         await user.sees("the model reads at most 64", "Ready for your question")
         await user.presses("ctrl+u")
-        children()[0].suspend()  # or it would finish before the key
+        running_children("child_tasks")[0].suspend()  # or it would finish before the key
         await user.answers("the river")
         await user.presses("escape")
-        children()[0].resume()
+        running_children("child_tasks")[0].resume()
         await user.sees("You stopped these answers")
         await user.presses("ctrl+n")
         assert "You:" not in user.text
-        children()[0].kill()
+        running_children("child_tasks")[0].kill()
         await user.sees("usually a lack of memory")
         await user.presses("escape")
         await user.sees("What next?")
@@ -103,7 +100,7 @@ def test_a_test_is_cancelled_and_then_scored_and_the_report_shows_it(job, out, t
         await user.chooses("capitals")
         await user.sees("loading libraries")
         await user.presses("escape")
-        await user.waits(lambda: not children())
+        await user.waits(lambda: not running_children("child_tasks"))
         assert not read_json(out / "weightsmith-report.json")["tasks"]
         await user.chooses("capitals")
         await user.sees("Task Metric Questions Source Result Recovery", seconds=600)

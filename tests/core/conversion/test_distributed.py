@@ -3,12 +3,12 @@
 import subprocess
 import sys
 
-import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from support.checkpoints import QUICK, convert, distance, our_logits, plan, weight_bytes
+from support.children import running_children
 from support.command import WEIGHTSMITH
 from support.families import VOCABULARY, build_case
 from support.models import random_tokens, save_tokens
@@ -23,7 +23,7 @@ def test_two_devices_reach_the_one_process_result_also_when_resumed(tmp_path):
 
     def lose_the_worker(event):
         if isinstance(event, Progress) and (event.stage, event.done) == ("convert", 2):
-            next(p for p in psutil.Process().children() if "conversion.worker" in " ".join(p.cmdline())).kill()
+            running_children("conversion.worker")[0].kill()
 
     with pytest.raises(Failed, match="same command goes on"):
         convert(case.folder, "two", device="cpu,cpu", on_event=lose_the_worker, **settings)
