@@ -1,8 +1,9 @@
 """Quantize a whole model with another tool, on given tokens.
 
-    peers.py {modelopt,auto-round,llm-compressor,llm-compressor-awq} MODEL CASE GROUP_SIZE TOKENS.jsonl OUTPUT [DEVICE]
+    peers.py TOOL MODEL CASE GROUP_SIZE TOKENS.jsonl OUTPUT [DEVICE]
     peers.py load-split-save MODEL OUTPUT
 
+TOOL is modelopt, llm-compressor, llm-compressor-awq, auto-round or auto-round-batch-2.
 With DEVICE, the model computes in the type that is fastest there; without, in float32 on the CPU, for the best quality.
 It imports nothing of weightsmith, so that it also runs in a peer's own environment.
 """
@@ -84,7 +85,7 @@ def turn_back_conv1d(path):
     path.with_suffix(".turned").replace(path)
 
 
-def run_auto_round(model, model_id, case, group_size, samples, output):
+def run_auto_round(model, model_id, case, group_size, samples, output, **settings):
     from auto_round import AutoRound
 
     count, length = samples.shape
@@ -92,8 +93,7 @@ def run_auto_round(model, model_id, case, group_size, samples, output):
         model,
         AutoTokenizer.from_pretrained(model_id),
         **CASES[case].auto_round | ({"group_size": group_size} if case.startswith("int4") else {}),
-        iters=200,
-        batch_size=2,
+        **settings,
         nsamples=count,
         seqlen=length,
         dataset=list(samples.split(1)),
@@ -171,7 +171,8 @@ def main(peer, model_id, format_name, group_size, tokens, output, device=None):
     elif peer.startswith("llm-compressor"):
         run_llm_compressor(model, format_name, int(group_size), samples, Path(output), uses_awq=peer.endswith("awq"))
     else:
-        run_auto_round(model, model_id, format_name, int(group_size), samples, Path(output))
+        settings = {"batch_size": 2} if peer.endswith("batch-2") else {}  # its default is 200 steps in batches of 8
+        run_auto_round(model, model_id, format_name, int(group_size), samples, Path(output), **settings)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ TOOLS = {
     "llm-compressor": "llm-compressor, GPTQ",
     "llm-compressor-awq": "llm-compressor, AWQ",
     "auto-round": "auto-round",
+    "auto-round-batch-2": "auto-round, batches of 2",
     "weightsmith-gptq": "weightsmith, --method gptq",
     "weightsmith": "weightsmith",
 }

@@ -24,7 +24,7 @@ MODELS = {
     "Granite": ("ibm-granite/granite-3.1-1b-a400m-instruct", 128),
 }
 OURS, OUR_GPTQ = "weightsmith", "weightsmith-gptq"
-PEERS = ("modelopt", "llm-compressor", "llm-compressor-awq", "auto-round")
+PEERS = ("modelopt", "llm-compressor", "llm-compressor-awq", "auto-round", "auto-round-batch-2")
 TARGETS = {"int4_awq": 0.7, "nvfp4": 0.8, "nvfp4_wo": 0.8, "mxfp4": 0.8}  # shares of the best peer's KL; otherwise 1
 HEADER = "Format | Tool | Seeds | CPU s | Peak MiB | KL, prose | KL, code | Share of the best peer's | Target"
 
@@ -51,7 +51,8 @@ class Run:
             "modelopt": case.modelopt and self.model != "Granite" and self.case != "int8_sq",
             "llm-compressor": case.llm_compressor and self.model != "GPT-2",  # whose Conv1D it leaves in floats
             "llm-compressor-awq": is_int4 and self.model.startswith("SmolLM2"),
-            "auto-round": case.auto_round,
+            "auto-round": (self.model, self.case) == ("SmolLM2-135M", "int4_awq"),  # its defaults take an hour there
+            "auto-round-batch-2": case.auto_round,
             OUR_GPTQ: self.format in TARGETS,
         }.get(self.tool, True)
 
@@ -73,7 +74,7 @@ class Run:
     def command(self):
         (model_id, group_size), tokens = MODELS[self.model], self.tokens_file()
         if self.tool in PEERS:
-            own = self.options.environments / self.tool.removesuffix("-awq") / "bin/python"
+            own = self.options.environments / self.tool.removesuffix("-awq").removesuffix("-batch-2") / "bin/python"
             python, script = sys.executable if self.tool == "modelopt" else own, Path(__file__).with_name("peers.py")
             return [python, script, self.tool, model_id, self.case, group_size, tokens, self.folder]
         # transformers unpacks no Conv1D, and ModelOpt's layout is the one with static INT8 scales.
