@@ -45,7 +45,7 @@ class Snapshots:
 
 
 @contextmanager
-def temporary_snapshots(parent: Path | None = None) -> Iterator[Snapshots]:
+def temporary_snapshots() -> Iterator[Snapshots]:
     """Snapshots for a process that cannot resume."""
-    with TemporaryDirectory(dir=parent, ignore_cleanup_errors=True) as folder:
+    with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         yield Snapshots(Path(folder))

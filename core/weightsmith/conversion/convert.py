@@ -156,7 +156,7 @@ class Conversion:
         if start.step and not staging.holds(work.layout):
             self._tell(Notice("Starting afresh: the unfinished files hold other tensors than this job writes."))
             start = ResumeState(stats=start.stats)
-        shared = replace(start, states=None, more_states={})
+        shared = replace(start, states={})
         processes.broadcast_object(None if tokens is None else WorkerArgs(work.recipe, tokens, shared, staging.scratch))
         if isinstance(work.task, Repack):
             Repacker(work.task, work.model).write(work.layout, start, staging, self._tell)

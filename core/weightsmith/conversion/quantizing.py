@@ -1,8 +1,9 @@
 """Runs the layer loop for a conversion: it writes each quantized block, and records how far the job has come."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from statistics import fmean
 
 from torch import Tensor
@@ -10,9 +11,11 @@ from torch import Tensor
 from ..algorithms.calibration_pass import LayerStats
 from ..algorithms.interface import Algorithm, LayerJob, QuantizedLayer, algorithm_for
 from ..architecture import Key
+from ..compute.activations import ActivationCache
 from ..compute.placement import Placement
 from ..compute.process_group import ProcessGroup
 from ..compute.snapshots import Snapshots
+from ..compute.state_files import FLOAT_MODEL
 from ..data.samples import Samples
 from ..evaluation.source_side import SourceSide
 from ..events import LayerError, Listener, Notice, Progress
@@ -29,6 +32,7 @@ from ..targets.layout import BlockLayout
 from .by_expert import split_by_expert
 from .copying import copy_modules, copyable, without
 from .resume import ResumeState, ResumeWriter, RunStats
+from .shared_resume import SharedResume
 from .staging import Staging
 from .writer import CheckpointWriter
 
@@ -43,6 +47,7 @@ class QuantizingRun:
     ) -> None:
         self._spec, self._tokens, self._processes, self._listen = spec, tokens, processes, listen
         self.source_side: SourceSide | None = None
+        self._shared: SharedResume | None = None
         base = base_steps(spec.model) if tokens is not None else []
         self._layouts = dict(enumerate(spec.layout.blocks, len(base)))
         self._steps = base + Step.of_blocks(spec.model, (layout.block for layout in spec.layout.blocks), len(base))
@@ -91,13 +96,14 @@ class QuantizingRun:
             saver = stack.enter_context(ResumeWriter(staging.resume_file))
             writer = stack.enter_context(CheckpointWriter(staging.folder, self._spec.layout))
             sink = _Writer(self, start.step, start.stats, writer, saver, self._listen)
-            self._run(start, self._steps, sink, staging.snapshots)
+            self._run(start, self._steps, sink, staging.scratch)
         self._listen(Progress("convert", len(self._steps), len(self._steps)))
         return sink.stats
 
-    def assist(self, start: ResumeState, snapshots: Snapshots) -> None:
-        """Takes a further process's share in observing and solving. It writes nothing."""
-        self._run(start, [step for step in self._steps if step.number in self._branch.observed], Sink(), snapshots)
+    def assist(self, start: ResumeState, scratch: Path) -> None:
+        """Takes a further process's share in observing and solving. It writes no weights."""
+        steps = [step for step in self._steps if step.number in self._branch.observed]
+        self._run(start, steps, _Assistant(self), scratch)
 
     def copied(self, step: Step) -> set[Key]:
         """The modules that go straight from file to file, since they are neither quantized nor run."""
@@ -105,28 +111,46 @@ class QuantizingRun:
         return set() if is_run else copyable(self._layouts[step.number])
 
     def state_after(self, step: Step, stats: RunStats) -> ResumeState:
-        if not (calibrator := self._branch.calibrator):
-            return ResumeState(step.number + 1, None, stats)
-        stats = replace(stats, smaller_batches=dict(calibrator.smaller_batches))
-        more = {self.source_side.name: self.source_side.states} if self.source_side and self.source_side.states else {}
-        if self._processes.size > 1 or not calibrator.states:
-            return ResumeState(step.number + 1, None, stats, more)
-        more |= {_QUANTIZED: calibrator.quantized_states[""]} if calibrator.quantized_states else {}
-        return ResumeState(step.number + 1, calibrator.states, stats, more)
+        if calibrator := self._branch.calibrator:
+            stats = replace(stats, smaller_batches=dict(calibrator.smaller_batches))
+        return ResumeState(step.number + 1, {} if self._is_shared(step.number + 1) else self._states(), stats)
 
-    def _run(self, start: ResumeState, steps: list[Step], sink: Sink, snapshots: Snapshots) -> None:
-        # Several processes save no hidden states, so they run the samples through the finished layers again. The
-        # quantized model's states even need those layers to be quantized again.
-        repeats = self._processes.size > 1 and start.step in self._branch.observed
-        branch, spec = self._branch.from_step(0 if repeats and self._branch.needs_gradients else start.step), self._spec
-        steps, (states, more) = steps[0 if repeats else start.step :], start.take_states()
+    def save_shared(self, step: Step, before: Callable[[], None] = lambda: None) -> None:
+        """On several devices, saves this process's hidden states after a step, if that is due. `before` runs first."""
+        if self._shared and self._is_shared(step.number + 1) and self._shared.is_due():
+            before()
+            self._shared.save(step.number + 1, self._states())
+
+    def _is_shared(self, step: int) -> bool:
+        """Whether several processes hold the inputs of a step between them."""
+        return self._processes.size > 1 and step in self._branch.observed
+
+    def _states(self) -> dict[str, ActivationCache]:
+        calibrator, side, states = self._branch.calibrator, self.source_side, {}
+        if calibrator and calibrator.states:
+            states[FLOAT_MODEL] = calibrator.states
+            states |= {_QUANTIZED: calibrator.quantized_states[""]} if calibrator.quantized_states else {}
+        return states | ({side.name: side.states} if side and side.states else {})
+
+    def _restore(self, start: ResumeState, scratch: Path) -> int:
+        """Puts the saved hidden states in place, and returns the step that they go into."""
+        first, states, calibrator = start.step, start.take_states(), self._branch.calibrator
+        if self._is_shared(start.step):
+            self._shared = SharedResume(scratch, self._processes)
+            first, states = self._shared.latest(start.step, self._branch.placement.activations)
         if self.source_side:
-            self.source_side.states = more.get(self.source_side.name)
-        if branch.calibrator:
-            branch.calibrator.states = states
-            branch.calibrator.quantized_states = {"": more[_QUANTIZED]} if _QUANTIZED in more else {}
-            branch.calibrator.smaller_batches |= start.stats.smaller_batches
-        del states, more
+            self.source_side.states = states.get(self.source_side.name)
+        if calibrator:
+            calibrator.states = states.get(FLOAT_MODEL)
+            calibrator.quantized_states = {"": states[_QUANTIZED]} if _QUANTIZED in states else {}
+            calibrator.smaller_batches |= start.stats.smaller_batches
+        return first
+
+    def _run(self, start: ResumeState, steps: list[Step], sink: Sink, scratch: Path) -> None:
+        # Several processes may have saved their states some layers before the last one that was written. The samples
+        # then go through those layers again, and for the quantized model's states they are also quantized again.
+        first, spec, snapshots = self._restore(start, scratch), self._spec, Snapshots(scratch)
+        branch, steps = self._branch.from_step(first if self._branch.needs_gradients else start.step), steps[first:]
         with open_weights(spec.model, steps, self._listen, discard=spec.recipe.discard_shards) as source:
             if branch.needs_gradients and self._tokens is not None:
                 gradients = Gradients(spec.recipe, self._tokens, branch.placement, snapshots, self._processes)
@@ -143,6 +167,14 @@ class QuantizingRun:
             # On a CPU the next block would double the memory, and the kernel reads ahead anyway.
             layers = stream_layers(source, steps, read, announce, reads_ahead=branch.placement.device.type == "cuda")
             quantize_layers(layers, [branch], sink)
+
+
+class _Assistant(Sink):
+    def __init__(self, run: QuantizingRun) -> None:
+        self._run = run
+
+    def finish(self, layer: Layer) -> None:
+        self._run.save_shared(layer.step)
 
 
 class _Writer(Sink):
@@ -183,3 +215,4 @@ class _Writer(Sink):
             state = self._run.state_after(layer.step, self.stats)
             self.stats = state.stats
             self._saver.reached(state, self._writer.so_far())
+        self._run.save_shared(layer.step, before=self._saver.catch_up)

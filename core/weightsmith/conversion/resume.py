@@ -1,29 +1,20 @@
-"""Records how far a job has safely come. The resume file is one line of JSON, and then the hidden states."""
+"""Records how far a job has safely come. The resume file also holds the hidden states at that step."""
 
-import json
 import time
-from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
-from itertools import accumulate
-from math import prod
 from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-import torch
-from torch import Tensor
-
 from ..compute.activations import ActivationCache, OffloadPolicy
-from ..compute.tensor_io import read_at, write_at
-from ..compute.transfer import download
+from ..compute.state_files import FLOAT_MODEL, StateFile, write_states
 from ..files import sync
 from ..formats.catalogue import FormatName
 from .identity import Identity
 
-_FLOAT32 = 4
-_REST_AFTER_STATES = 4  # times as long as saving them took, so that a slow disk is not kept busy with resume files
+REST_AFTER_STATES = 4  # times as long as saving them took, so that a slow disk is not kept busy with resume files
 
 
 @dataclass(frozen=True)
@@ -47,13 +38,12 @@ class ResumeState:
     """The first step that is not safely on disk, and the hidden states that go into it."""
 
     step: int = 0
-    states: ActivationCache | None = None  # of the calibration samples in the float model
+    states: dict[str, ActivationCache] = field(default_factory=dict)  # named by their tokens and their model
     stats: RunStats = field(default_factory=RunStats)
-    more_states: dict[str, ActivationCache] = field(default_factory=dict)  # of other tokens, or in another model
 
-    def take_states(self) -> tuple[ActivationCache | None, dict[str, ActivationCache]]:
+    def take_states(self) -> dict[str, ActivationCache]:
         """Hands the hidden states over, so that they can be freed after the first step."""
-        taken, self.states, self.more_states = (self.states, self.more_states), None, {}
+        taken, self.states = self.states, {}
         return taken
 
 
@@ -65,48 +55,26 @@ class ResumeFile:
 
     def load(self, offload: OffloadPolicy) -> ResumeState | None:
         """The saved state, or None if it is another job's, or if it or the weight files have been damaged since."""
-        with suppress(FileNotFoundError, ValueError, KeyError, TypeError), self.path.open("rb") as stream:
-            facts, start = json.loads(stream.readline()), stream.tell()
-            shapes = {"": facts["shape"], **facts.get("more_shapes", {})}
-            offsets = list(accumulate((prod(shape) * _FLOAT32 for shape in shapes.values()), initial=start))
-            is_whole = self.path.stat().st_size == offsets[-1] and facts["files"] == self._file_sizes(facts["files"])
-            if self._identity.matches(facts["fingerprint"]) and is_whole:
+        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+            facts = (file := StateFile(self.path)).facts
+            if self._identity.matches(facts["fingerprint"]) and facts["files"] == self._file_sizes(facts["files"]):
                 found = facts["findings"]
                 found["smaller_batches"] = {int(step): size for step, size in found["smaller_batches"].items()}
-                states = {
-                    name: offload.keep(_windows(stream.fileno(), shape, offset), shape[0])
-                    for (name, shape), offset in zip(shapes.items(), offsets, strict=False)
-                    if shape[0]
-                }
-                return ResumeState(facts["step"], states.pop("", None), RunStats(**found), states)
+                return ResumeState(facts["step"], file.states(offload), RunStats(**found))
         return None
 
     def save(self, state: ResumeState) -> float:
         """Syncs the weights and then saves the state. Returns the seconds that the hidden states took."""
         names = [str(path.relative_to(self._folder)) for path in self._folder.rglob("*.safetensors")]
         sync(*(self._folder / name for name in names), self._folder)
-        started, temporary, states = time.monotonic(), self.path.with_suffix(".draft"), state.states
-        facts: dict[str, object] = {"fingerprint": self._identity.fingerprint, "settings": self._identity.settings}
-        facts |= {"version": self._identity.version, "step": state.step, "findings": asdict(state.stats)}
-        facts |= {"shape": states.shape if states else [0], "files": self._file_sizes(names)}
-        facts["more_shapes"] = {name: more.shape for name, more in state.more_states.items()}
-        offset = temporary.write_bytes(json.dumps(facts).encode() + b"\n")
-        with temporary.open("r+b") as stream:
-            for window in (window for one in (states, *state.more_states.values()) if one for window in one.batches(1)):
-                write_at(stream.fileno(), download(window)(), offset)
-                offset += window.nbytes
-        sync(temporary)
-        temporary.replace(self.path)
-        sync(self.path.parent)
-        return time.monotonic() - started if states else 0
+        started, identity = time.monotonic(), self._identity
+        facts: dict[str, object] = {"fingerprint": identity.fingerprint, "settings": identity.settings}
+        facts |= {"version": identity.version, "step": state.step, "findings": asdict(state.stats)}
+        write_states(self.path, facts | {"files": self._file_sizes(names)}, state.states)
+        return time.monotonic() - started if FLOAT_MODEL in state.states else 0
 
     def _file_sizes(self, names: list[str]) -> dict[str, int]:
         return {name: (self._folder / name).stat().st_size for name in names}
-
-
-def _windows(descriptor: int, shape: list[int], start: int) -> Iterator[Tensor]:
-    count, *window = shape
-    return (read_at(descriptor, (1, *window), torch.float32, start + n * prod(window) * _FLOAT32) for n in range(count))
 
 
 class ResumeWriter:
@@ -124,10 +92,15 @@ class ResumeWriter:
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         self._thread.shutdown()
         with suppress(Exception) if error else nullcontext():  # the first error is the one to tell
-            if self._saving:
-                self._saving.result()
-            if self._unsaved:
-                self._save(*self._unsaved)
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        """Returns once the newest state is on the disk."""
+        if self._saving:
+            self._saving.result()
+        if self._unsaved:
+            self._save(*self._unsaved)
+            self._unsaved = None
 
     def reached(self, state: ResumeState, written: Future[None]) -> None:
         self._unsaved = state, written
@@ -140,4 +113,4 @@ class ResumeWriter:
     def _save(self, state: ResumeState, written: Future[None]) -> None:
         written.result()
         seconds = self._file.save(state)
-        self._next_at = time.monotonic() + _REST_AFTER_STATES * seconds
+        self._next_at = time.monotonic() + REST_AFTER_STATES * seconds

@@ -4,14 +4,16 @@ import json
 import os
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from torch import Tensor
 
 from ..compute.process_group import ProcessGroup
-from ..compute.snapshots import temporary_snapshots
 from ..errors import WeightsmithError
 from ..events import ignore
 from ..pipeline.device import choose_device, own_device, plan_placement, working_on
@@ -43,9 +45,20 @@ def assist(processes: ProcessGroup, device: torch.device, access: HubAccess) -> 
         spec = replace(resolve(args.recipe, open_model(args.recipe, access)).require_spec(), recipe=args.recipe)
         with torch.no_grad(), explained_failures(), working_on(device, args.recipe.max_memory):
             placement = plan_placement(args.recipe, spec.model, device, args.scratch if args.scratch.is_dir() else None)
-            with temporary_snapshots(placement.activations.folder) as snapshots:
-                QuantizingRun(spec, args.tokens, placement, processes, ignore).assist(args.start, snapshots)
+            with _own_scratch(args.scratch, processes) as scratch:
+                QuantizingRun(spec, args.tokens, placement, processes, ignore).assist(args.start, scratch)
     return Report.model_validate(processes.broadcast_object({}))
+
+
+@contextmanager
+def _own_scratch(shared: Path, processes: ProcessGroup) -> Iterator[Path]:
+    """A folder that a resumed job finds again, or a temporary one on a machine that cannot see rank 0's."""
+    if shared.is_dir():
+        (own := shared / f"rank-{processes.rank}-of-{processes.size}").mkdir(exist_ok=True)
+        yield own
+    else:
+        with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            yield Path(folder)
 
 
 def assist_under_torchrun(recipe: Recipe, access: HubAccess, rank: int, size: int) -> Report:

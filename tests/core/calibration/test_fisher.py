@@ -1,5 +1,8 @@
 """The Fisher method, held against autograd on transformers' own model and against the algebra of its steps."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig
@@ -16,6 +19,7 @@ from weightsmith.compute.process_group import SINGLE_PROCESS
 from weightsmith.formats.catalogue import FORMATS
 from weightsmith.formats.quantize import dequantize
 from weightsmith.models.runner import LoadedBlock
+from weightsmith.output_folder import staging_folder
 from weightsmith.pipeline import gradients
 
 UNPACKED = {"quantization_config": CompressedTensorsConfig(dequantize=True)}
@@ -208,7 +212,8 @@ def test_batches_shrink_when_its_own_passes_run_out_of_memory_and_the_recipe_rep
     assert weight_bytes("again") == weight_bytes("out")
 
 
-def test_two_processes_reach_the_quality_of_one_and_resume_to_the_same_bytes(tmp_path):
+def test_two_processes_reach_the_quality_of_one_and_resume_to_the_same_bytes(tmp_path, monkeypatch):
+    monkeypatch.setattr("weightsmith.conversion.shared_resume.REST_AFTER_STATES", 0)
     case = build_case("qwen2-moe", tmp_path / "model")
     tokens = save_tokens(tmp_path / "tokens.jsonl", random_tokens(9, 32, VOCABULARY))
     settings = {"format": "int4_awq", "zero_point": True, "calibration": tokens}
@@ -217,10 +222,18 @@ def test_two_processes_reach_the_quality_of_one_and_resume_to_the_same_bytes(tmp
         if isinstance(event, Progress) and (event.stage, event.done) == ("convert", 2):
             raise KeyboardInterrupt
 
+    def first_step(name, **more):
+        events = []
+        convert(case.folder, name, on_event=events.append, **settings, **more)
+        return next(event.done for event in events if getattr(event, "stage", "") == "convert")
+
     with pytest.raises(KeyboardInterrupt):
         convert(case.folder, "stopped", device="cpu,cpu", on_event=stop, **settings)
-    for name, device in (("stopped", "cpu,cpu"), ("two", "cpu,cpu"), ("one", "cpu")):
-        convert(case.folder, name, device=device, **settings)
-    assert weight_bytes("stopped") == weight_bytes("two")
+    shutil.copytree(staging_folder(Path("stopped")), damaged := staging_folder(Path("damaged")))
+    (workers,) = damaged.rglob("rank-1-of-2/states-*")
+    workers.write_bytes(workers.read_bytes()[:-4])
+    assert [first_step(name, device="cpu,cpu") for name in ("stopped", "damaged", "two")] == [2, 0, 0]
+    assert weight_bytes("stopped") == weight_bytes("damaged") == weight_bytes("two")
+    convert(case.folder, "one", **settings)
     one, two = (distance(*reversed(our_logits(name, case.tokens))) for name in ("one", "two"))
     assert two == pytest.approx(one, rel=0.25)
