@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 from math import log10
 from string import ascii_uppercase
 from typing import NamedTuple
@@ -68,8 +69,9 @@ def loss_plot(points: Sequence[Point], width: int, height: int, marked: int | No
     margin = max(len(point.label) for point in points)
     room, labels = width - margin - 1, dict[int, str]()
     grid: list[dict[int, Text]] = [{} for _ in range(height)]
+    levels = _levels(losses, [point.label for point in points], height)
     for index, point in enumerate(points):
-        line, wanted = height - 1 - _place(losses[index], losses, height), _place(point.size, sizes, room)
+        line, wanted = height - 1 - levels[index], _place(point.size, sizes, room)
         column = min((n for n in range(room) if n not in grid[line]), key=lambda n: abs(n - wanted - 0.1))
         style = f"bold {ACCENT} reverse" if index == marked else f"bold {ACCENT}"
         grid[line][column] = plain(ascii_uppercase[index], style)
@@ -81,6 +83,22 @@ def loss_plot(points: Sequence[Point], width: int, height: int, marked: int | No
     least, most = size(min(sizes)), size(max(sizes)) if len(set(sizes)) > 1 else ""
     ends = f"{least} {most:>{room - len(least) - 1}}".rjust(width).rstrip()
     return lines([*body, plain(f"{'':{margin}}└{'─' * room}", FAINT), plain(ends, FAINT)])
+
+
+def _levels(losses: Sequence[float], labels: Sequence[str], height: int) -> list[int]:
+    """Each point's line, from the bottom. Where there is room, none shares a line with a point of another label."""
+    levels, order = (
+        [_place(loss, losses, height) for loss in losses],
+        sorted(range(len(losses)), key=losses.__getitem__),
+    )
+    steps = [(low, high, int(labels[low] != labels[high])) for low, high in pairwise(order)]
+    if sum(step for *_, step in steps) < height:
+        for low, high, step in steps:
+            levels[high] = max(levels[high], levels[low] + step)
+        levels[order[-1]] = min(levels[order[-1]], height - 1)
+        for low, high, step in reversed(steps):
+            levels[low] = min(levels[low], levels[high] - step)
+    return levels
 
 
 def _place(value: float, values: Sequence[float], cells: int) -> int:

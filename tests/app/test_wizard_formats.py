@@ -130,3 +130,10 @@ def test_zero_points_and_rules_are_set_and_a_wrong_rule_is_never_stored(llama):
         await user.sees("zero points, down_proj=int8_wo", f"-> {size(plan(user.recipe).weight_bytes)}")
 
     drive(str(llama), script)
+
+
+def test_a_low_plot_puts_no_format_on_the_line_of_another_loss():
+    losses = [(0.002, "tiny"), (0.03, "small"), (0.13, "medium"), (0.2, "large"), (0.35, "large")]
+    drawn = loss_plot([Point(size, *loss) for size, loss in enumerate(losses)], 23, 4).plain.splitlines()[:4]
+    rows = [(label.strip(), letters.split()) for label, letters in (line.split("│") for line in drawn)]
+    assert rows == [("large", ["D", "E"]), ("medium", ["C"]), ("small", ["B"]), ("tiny", ["A"])]
