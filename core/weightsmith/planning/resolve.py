@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from ..dtypes import DtypeName
 from ..errors import Problem
 from ..files import absolute
+from ..hardware import capability_of
 from ..models.other_kinds import cannot_be_run
 from ..recipe import Recipe
 from ..sources.model import Model, with_model_type
@@ -27,6 +28,7 @@ from .patterns import picked_linears
 from .plan import Calibrate, OutputSpec, Plan, Resolution, RoundToNearest, SearchMix, Task, UseGivenScales
 from .repack import Repack, inherited, keeps_numbers, plan_repack
 from .runtimes.route import choose_route, only_dtype
+from .runtimes.support import RUNTIMES
 from .scales import given_scale_problems, read_given_scales, with_input_floor
 from .shares import share_notes, share_problems
 
@@ -167,8 +169,9 @@ def _resolve_format(recipe: Recipe, model: Model, *, only_problems: bool, is_wri
     problems = [*picked.problems, *choices.zero_point_problems(recipe)]
     folder = f"{model.family.subfolder[0]}/" if model.family.subfolder else ""
     config = without_origins(with_model_type(model.family, model.config))
+    unrounded = RUNTIMES[route.runtime].weights_only(capability_of(recipe.gpu)) if route.runtime else frozenset()
     asked, adapting = speculative.adapted(
-        Request(architecture, config, recipe, model.stores_head, picked.excluded, folder, picked.formats)
+        Request(architecture, config, recipe, model.stores_head, picked.excluded, folder, picked.formats, unrounded)
     )
     request = choices.with_defaults(asked, target)
     # A runtime that cannot load the format has said all there is to say about its groups, and about the target.

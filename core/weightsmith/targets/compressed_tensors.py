@@ -8,8 +8,6 @@ from typing import Any
 from ..errors import Problem
 from ..formats.catalogue import CACHE_FORMATS, FormatName, smoothquant_scheme
 from ..formats.spec import BITS, QuantScheme, QuantSpec
-from ..hardware import FIRST_BLACKWELL, capability_of
-from ..recipe import Recipe
 from .hugging_face import (
     UNASSIGNED,
     Attention,
@@ -63,12 +61,6 @@ def as_served(scheme: QuantScheme) -> QuantScheme:
     return replace(scheme, fp8_scales=(weights.element, weights.group, inputs) == ("int4", 128, "fp8"))
 
 
-def _rounds_mxfp4_inputs(recipe: Recipe) -> bool:
-    """The server decides this by the GPU, whatever the config says. Calibration has to assume the same."""
-    capability = capability_of(recipe.gpu)
-    return recipe.runtime != "sglang" and (capability is None or capability >= FIRST_BLACKWELL)
-
-
 def _dialect(name: FormatName, request: Request) -> Dialect:
     (label, fields), scheme = STORAGE[name], request.scheme_of(name)
     if name == "int8_sq":
@@ -79,7 +71,7 @@ def _dialect(name: FormatName, request: Request) -> Dialect:
             fields += (_INPUT_SCALE,)
     if name == "w4a8_awq":  # this layout's W4A8 scales each token as it is served
         scheme = as_served(replace(scheme, inputs=QuantSpec("fp8"), through_fp8=False))
-    if name == "mxfp4" and not _rounds_mxfp4_inputs(request.recipe):
+    if name == "mxfp4" and name in request.weights_only:  # whatever the config says, so calibration assumes the same
         scheme = replace(scheme, inputs=None)
     if any(field.holds == "scale" and field.dtype == MODEL_DTYPE for field in fields):
         scheme = replace(scheme, weights=replace(scheme.weights, scale_type=request.dtype))

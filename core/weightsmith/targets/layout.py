@@ -239,6 +239,7 @@ class Request:
     excluded: frozenset[str] = field(default_factory=frozenset)  # paths of linears that stay unquantized
     folder: str = ""  # where the source keeps its language model, with its slash
     own_formats: Mapping[str, FormatName] = field(default_factory=dict)  # that `layer_format` gives, by path
+    weights_only: frozenset[FormatName] = frozenset()  # the formats that the runtime serves with 16-bit activations
 
     @property
     def varies_by_layer(self) -> bool:

@@ -72,6 +72,13 @@ def test_mxfp4_is_calibrated_and_measured_as_the_planned_gpu_serves_it(runtime, 
     assert {scheme.inputs is not None for scheme in layer.schemes.values()} == {rounds}
 
 
+def test_calibration_of_mxfp4_follows_an_override_of_the_runtime_table(llama, tmp_path, monkeypatch):
+    (tables := tmp_path / "tables.toml").write_text('[runtimes.vllm]\nformats.mxfp4.gpus = "NWWYY?Y"')
+    monkeypatch.setenv("WEIGHTSMITH_TABLES", str(tables))
+    layer = plan(llama, format="mxfp4", runtime="vllm", gpu="H100").require_work().layout.blocks[1]
+    assert {scheme.inputs is not None for scheme in layer.schemes.values()} == {True}
+
+
 def test_compare_gives_what_each_conversion_reports(source_of):
     recipe = recipe_for(source_of("qwen3-moe"), calibration=CALIBRATION, layer_format="o_proj=int8_wo")
     for row in weightsmith.compare(recipe, ["FP8_BLOCK", "mxfp4", "NVFP4A16"]):

@@ -10,7 +10,7 @@ from typing import Annotated, Literal, NamedTuple, cast
 from pydantic import Field, PositiveInt, model_validator, with_config
 
 from ...dtypes import DtypeName
-from ...formats.catalogue import CacheFormatName
+from ...formats.catalogue import CacheFormatName, FormatName
 from ...hardware.tables import STRICT, table
 from ...models.family import Family
 from ...recipe import KnownFormat, Recipe, RuntimeName, TargetName
@@ -100,6 +100,15 @@ class Runtime:
 
     def has(self, family: Family) -> bool:
         return self.families.get(family.name, self.name in family.runtimes)
+
+    def weights_only(self, capability: int | None) -> frozenset[FormatName]:
+        """The formats that it serves with 16-bit activations. For an unknown GPU, those that it does so on all."""
+
+        def is_one(support: Support) -> bool:
+            verdict = "unknown" if capability is None else support.on(capability)
+            return verdict == "weights only" or (verdict != "yes" and "Y" not in support.gpus)
+
+        return frozenset(name for name, support in self.formats.items() if is_one(support))
 
     def lists(self, class_name: str | None, inner_type: str | None) -> bool:
         """Whether it is known to have a model class of that name, around a language model of that type."""
