@@ -1,6 +1,7 @@
 """`serve`, with a stand-in for vLLM's program that answers on the address that it is given."""
 
 import json
+import re
 import shlex
 import signal
 import socket
@@ -25,7 +26,7 @@ words, asked = sys.argv[1:], []
 worker = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
 json.dump({"words": words, "pids": [os.getpid(), worker.pid]}, open("started.json", "w"))
 if os.environ.get("CRASH"):
-    sys.exit("No GPU was found")
+    sys.exit(os.environ["CRASH"])
 
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
@@ -107,7 +108,7 @@ def test_a_server_that_dies_or_is_cancelled_leaves_no_process(output, program, p
     with pytest.raises(InterruptedError):
         weightsmith.serve(weightsmith.plan_serving(output, port=port), on_event=cancel)
     assert has_ended()
-    monkeypatch.setenv("CRASH", "1")
+    monkeypatch.setenv("CRASH", "No GPU was found")
     with pytest.raises(Failed, match=r"ended before it answered, with exit code 1.*No GPU was found"):
         weightsmith.serve(weightsmith.plan_serving(output, port=port))
     assert has_ended()
@@ -150,3 +151,32 @@ def test_a_draft_is_served_beside_its_base_model(runtime, deep_llama, tmp_path, 
     )
     words = weightsmith.plan_serving(out, port=port).words
     assert list(words[:-4]) == shlex.split(report.command) and str(deep_llama) in words
+
+
+ENGINE_FAILS = """\
+(APIServer pid=1) WARNING 12-31 10:35:35 [system_utils.py:299] This can cause `OSError: Too many open files`.
+(APIServer pid=1) ERROR 12-31 10:35:50 [serving.py:80] ValueError: an earlier request was too long
+(Worker_TP0 pid=3) ERROR 12-31 10:36:01 [multiproc_executor.py:944]     raise OutOfMemoryError(
+(Worker_TP0 pid=3) ERROR 12-31 10:36:01 [multiproc_executor.py:944] torch.OutOfMemoryError: CUDA out of memory.
+(EngineCore pid=2) Exception: WorkerProc initialization failed. See stack trace for root cause.
+(APIServer pid=1) RuntimeError: Engine core initialization failed. See root cause above. Failed core proc(s): {}
+"""
+BAD_SETTING = """\
+(APIServer pid=1) pydantic_core._pydantic_core.ValidationError: 1 validation error for ModelConfig
+(APIServer pid=1)   Value error, max_model_len is too large
+(APIServer pid=1)     For further information, see the docs
+"""
+
+
+@pytest.mark.parametrize(
+    ("log", "cause"),
+    [
+        (ENGINE_FAILS, '"OutOfMemoryError: CUDA out of memory."'),
+        (BAD_SETTING, '"ValidationError: 1 validation error for ModelConfig Value error, max_model_len is too large"'),
+    ],
+    ids=["a worker", "a setting"],
+)
+def test_a_failure_quotes_the_cause_and_not_the_last_line(log, cause, output, program, port, monkeypatch):
+    monkeypatch.setenv("CRASH", log)
+    with pytest.raises(Failed, match=re.escape(cause)):
+        weightsmith.serve(weightsmith.plan_serving(output, port=port))

@@ -13,10 +13,10 @@ import httpx2
 from ..errors import Failed, Refused
 from ..events import Listener, Notice, Progress, ignore
 from ..files import state_folder
-from ..wording import one_line, without_secrets
 from .serve_plan import ServePlan, plan_serving
+from .server_log import last_line, root_cause
 
-_POLL_SECONDS, _SECONDS_TO_ANSWER, _SECONDS_TO_STOP, _LOG_TAIL_BYTES = 0.25, 5, 20, 4096
+_POLL_SECONDS, _SECONDS_TO_ANSWER, _SECONDS_TO_STOP = 0.25, 5, 20
 
 
 class Server:
@@ -79,7 +79,7 @@ class Server:
             while not self._answers(client):
                 if not self.is_running:
                     raise self._failure("ended before it answered")
-                listen(Progress("start", 0, 1, self._last_line() or f"waiting for {self.plan.runtime}"))
+                listen(Progress("start", 0, 1, last_line(self.log_path) or f"waiting for {self.plan.runtime}"))
                 time.sleep(_POLL_SECONDS)
         listen(Progress("start", 1, 1))
 
@@ -93,16 +93,10 @@ class Server:
             self.curl = self.plan.curl(str(models.json()["data"][0]["id"]))
         return health.is_success or (models.is_success and not health.is_server_error)
 
-    def _last_line(self) -> str:
-        with suppress(OSError, IndexError), self.log_path.open("rb") as log:
-            log.seek(max(0, self.log_path.stat().st_size - _LOG_TAIL_BYTES))
-            return one_line(without_secrets(log.read().decode(errors="replace").strip().splitlines()[-1]))
-        return ""
-
     def _failure(self, what: str) -> Failed:
-        said = f' Its last line was "{line}".' if (line := self._last_line()) else ""
-        cause = f"{self.plan.runtime} {what}, with exit code {self._process.returncode}.{said}"
-        return Failed(cause, f"Its whole log is {self.log_path}.")
+        said = f' It said "{cause}".' if (cause := root_cause(self.log_path)) else ""
+        ended = f"{self.plan.runtime} {what}, with exit code {self._process.returncode}.{said}"
+        return Failed(ended, f"Its whole log is {self.log_path}.")
 
 
 def serve(output: str | Path | ServePlan, *, on_event: Listener = ignore) -> Server:
