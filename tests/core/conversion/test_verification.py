@@ -9,7 +9,7 @@ from weightsmith import Failed, Progress
 from weightsmith.compute import snapshots
 from weightsmith.conversion.time_left import TimeLeft
 from weightsmith.evaluation.metrics import scores
-from weightsmith.planning.estimates.duration import Duration
+from weightsmith.planning.estimates.duration import Duration, estimate_duration
 from weightsmith.sources.tensors import SourceWeights
 
 
@@ -103,3 +103,12 @@ def test_the_time_left_follows_the_pace_and_counts_the_later_stages():
     assert said == [None, None, 81, 78, 48, 18]
     steps = ((2, 6), (4, 12), (5, 18))  # half the layers, the head, the end
     assert [left.seconds(Progress("verify", done, 5, at=at + later)) for done, later in steps] == [12, 6, 0]
+
+
+def test_the_estimate_knows_that_the_samples_stop_early_in_the_last_layer(deep_llama):
+    def last_layers(**settings):
+        planned = plan(deep_llama, format="fp8", **settings)
+        return estimate_duration(planned.recipe, planned.model, "cpu", 0).blocks[5:7]
+
+    (usual, last), with_head = last_layers(), last_layers(lm_head="fp8")
+    assert (last < usual, with_head) == (True, (usual, usual))

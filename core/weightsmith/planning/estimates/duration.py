@@ -21,6 +21,7 @@ class _Speeds:
 
 # The CPU's figures are measured on one core. The GPU's are a guess.
 _SPEEDS = {"cpu": _Speeds(7e10, 1.5e9, 1.2e8, 4e4), "cuda": _Speeds(5e13, 2e11, 5e8, 5e5)}
+_PASSES_OVER_LOGITS = 35  # that take as long as casting the head's pieces, joining the logits, and their softmax
 
 
 @dataclass(frozen=True)
@@ -45,18 +46,20 @@ def estimate_duration(recipe: Recipe, model: Model, kind: str, verified: int) ->
     method, head = METHODS.get(recipe.method or ""), architecture.head_block.module("head")
     costs = cache(lambda layer: _LayerCosts(layer, architecture, _experts_per_token(model), speeds))
     forward = sum(costs(layer).forward for layer in architecture.stack)
-    at_head = 2 * head.parameters / speeds.products + 5 * head.shape[0] / speeds.values
+    at_head = 2 * head.parameters / speeds.products + _PASSES_OVER_LOGITS * head.shape[0] / speeds.values
     passes = 0.0
     if method and method.uses_gradients:
         passes = tokens * (2 * at_head + sum(3 * costs(one).forward + costs(one).gram for one in architecture.stack))
     if recipe.format == "auto" and not recipe.layer_formats:
         passes += sum(2 * costs(layer).solving(1) + 2 * tokens * costs(layer).forward for layer in architecture.stack)
 
-    def in_loop(layer: Layer) -> float:
+    def in_loop(layer: Layer, *, is_last: bool) -> float:
         own = costs(layer)
         seconds = own.rounding + (tokens + (verified if tokens else 0)) * own.forward
         if method and method.uses_gradients:
             return seconds + tokens * (3.3 * own.forward + 3 * own.hessians) + own.solving(ROW_CHUNKS)
+        if is_last and not recipe.lm_head:  # nothing reads its output, so the samples stop at its last linear
+            seconds -= tokens * own.last_linear
         if method and method.uses_hessians:
             return seconds + tokens * own.hessians + own.solving(1)
         # ModelOpt's AWQ runs each linear again for every exponent that it tries.
@@ -66,15 +69,15 @@ def estimate_duration(recipe: Recipe, model: Model, kind: str, verified: int) ->
         return seconds + (9 * tokens * own.forward if searches else 0)
 
     blocks = [
-        in_loop(block.contents)
+        in_loop(block.contents, is_last=block.layer == architecture.layers - 1)
         if block.layer is not None
-        else sum(m.parameters for m in block.modules) / speeds.weights / 4
+        else sum(m.parameters for m in block.modules) / speeds.weights / 1.5
         for block in architecture.blocks()
     ]
     if model.base:
         base = model.base.architecture
         passes += (tokens + verified) * sum(_LayerCosts(one, base, 4, speeds).forward for one in base.stack)
-    checking = verified * (1.4 if tokens else 2.4) * forward + bool(verified) * architecture.parameters / speeds.weights
+    checking = verified * (1 if tokens else 2) * forward + bool(verified) * architecture.parameters / speeds.weights
     return Duration(8 if tokens or verified else 3, passes, tuple(blocks), checking, verified * 2 * at_head)
 
 
@@ -96,6 +99,8 @@ class _LayerCosts:
         self.forward = sum(
             part * (2 * m.parameters / speeds.products + 10 * m.shape[0] / speeds.values) for m, part in used
         )
+        stops_early = self._firsts and all(not module.is_routed for module in self._linears)
+        self.last_linear = 2 * self._firsts[-1].parameters / speeds.products if stops_early else 0
         self.hessians = (
             sum((share if m.is_routed else 1) * 1.2 * m.shape[1] ** 2 for m in self._firsts) / speeds.products
         )
