@@ -9,7 +9,7 @@ DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 # Modules are compiled when they are first imported, and the tests start hundreds of interpreters.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup run test test-runtimes test-vllm-quick check-folder faults test-gpu bench bench-ablation bench-quality bench-gpu screenshots docs
+.PHONY: setup run test test-runtimes test-vllm-quick check-folder faults test-gpu test-server bench bench-ablation bench-quality bench-gpu screenshots docs
 
 setup: $(READY)
 
@@ -73,6 +73,10 @@ bench-quality: setup $(PEER)/.ready $(AUTO_ROUND)/.ready
 
 test-gpu: setup
 	$(BIN)/pytest -m gpu
+
+test-server: setup
+	@command -v vllm || { echo "This needs a full installation of vLLM on the PATH."; exit 2; }
+	$(BIN)/pytest -rP tests/runtimes/test_real_server.py $(ARGS)
 
 bench-gpu: setup
 	$(BIN)/python tests/benchmarks/speed.py --device cuda:0 --only h100 $(BENCH)

@@ -78,10 +78,14 @@ def mean_kl(expected, found):
 
 
 @torch.no_grad()
+def report_tokens(plan):
+    return verification_samples(Packer(plan.model, DEFAULT_ACCESS), plan.model, None, DEFAULT_ACCESS).windows
+
+
 def simulate(plan, folder):
     """The report's verification tokens, and weightsmith's logits on them for the source and for the folder."""
     model = plan.model
-    tokens = torch.tensor(verification_samples(Packer(model, DEFAULT_ACCESS), model, None, DEFAULT_ACCESS).windows)
+    tokens = torch.tensor(report_tokens(plan))
     verifier = Verifier.of_folder(model, SourceWeights(model), plan.layout, Path(folder), torch.device("cpu"))
     return tokens, *(torch.cat(parts) for parts in zip(*verifier.logits(tokens, ignore), strict=True))
 
