@@ -102,8 +102,8 @@ def test_convert_run_and_verify_agree_in_a_folder_with_an_awkward_name(llama, tm
 SLOW = ("--format", "int4_awq", "--calib-samples", "600", "--no-verify")
 
 
-def wait_until_converting(job):
-    next(event for event in job.follow() if isinstance(event, Progress) and event.stage == "convert")
+def wait_until_working(job):
+    next(event for event in job.follow() if isinstance(event, Progress) and event.stage == "gradients")
 
 
 def test_a_detached_job_can_be_cancelled_and_a_killed_one_shows_as_interrupted(deep_llama, out):
@@ -112,7 +112,7 @@ def test_a_detached_job_can_be_cancelled_and_a_killed_one_shows_as_interrupted(d
             json.loads(weightsmith("convert", deep_llama, "-o", out, *SLOW, "--detach", "--json").stdout)["id"]
         )
         assert job.state == "running"
-        wait_until_converting(job)
+        wait_until_working(job)
         return job
 
     cancelled = start()
@@ -134,7 +134,7 @@ def test_ctrl_c_exits_130(deep_llama, out):
 
     command = [WEIGHTSMITH, "convert", deep_llama, "-o", out, *SLOW]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=as_in_a_terminal) as process:
-        next(line for line in process.stderr if line.startswith("Convert"))
+        next(line for line in process.stderr if line.startswith("Gradients"))
         process.send_signal(signal.SIGINT)
         assert "Traceback" not in process.stderr.read()
     assert (process.returncode, out.exists()) == (130, False)
