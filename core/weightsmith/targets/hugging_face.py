@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from math import lcm
 from typing import Any
 
@@ -144,11 +145,12 @@ class HuggingFaceLayout:
     def _block(self, request: Request, block: Block, linears: Linears, *, keeps_stacks: bool) -> BlockLayout:
         schemes: dict[Key, QuantScheme] = {}
         entries: dict[str, Entry] = {}
+        dialect_of = lru_cache(lambda name: self.dialect(name, request))  # a layer may have a thousand linears
         for module in block.modules:
-            fields: tuple[Field, ...] = (replace(WEIGHT, dtype=module.kept_type or MODEL_DTYPE),)
+            fields: tuple[Field, ...] = (replace(WEIGHT, dtype=module.kept_type) if module.kept_type else WEIGHT,)
             parts = stored_parts(request, block, module)
             if name := request.format_of(block, module):
-                dialect = self.dialect(name, request)
+                dialect = dialect_of(name)
                 linears.quantized.update(dict.fromkeys(parts, dialect))
                 if module.is_routed:
                     linears.experts.update((path.rsplit(".", 2)[0], dialect) for path in parts)
@@ -167,7 +169,7 @@ class HuggingFaceLayout:
                     entries[path] = Entry(UNASSIGNED, path, pieces, (stacked,), request.architecture.experts)
             elif name or module.role != "head" or request.stores_head:
                 fields = _oriented(fields, transposed=module.transposed and not request.recipe.native)
-                fields += (replace(BIAS, dtype=module.kept_type or MODEL_DTYPE),) * module.bias
+                fields += (replace(BIAS, dtype=module.kept_type or MODEL_DTYPE),) if module.bias else ()
                 for path, piece in parts.items():
                     before = entries[path].pieces if path in entries else ()
                     entries[path] = Entry(UNASSIGNED, path, (*before, piece), fields)
