@@ -8,6 +8,7 @@ import pytest
 import torch
 from compressed_tensors.utils import is_match
 from safetensors.torch import load_file
+from torch.utils.flop_counter import FlopCounterMode
 
 import weightsmith
 from support.checkpoints import convert, digest, plan, read_json, weight_bytes
@@ -178,3 +179,18 @@ def test_a_model_whose_layers_share_state_resumes_to_the_same_bytes(name, source
 def test_transformers_prints_nothing_while_mamba_layers_run(source_of, out):
     words = ("convert", source_of("nemotron-h"), "-o", out, "--format", "fp8", "--calib-samples", 2)
     assert not re.search(r"\[transformers\]|[Ff]all(s|ing)? ?back|Warning", command(*words).stderr)
+
+
+@pytest.mark.parametrize(("name", "sizes"), [("kimi-linear", {}), ("granite4-h", {"mamba_chunk_size": 256})])
+def test_tracing_a_recurrent_layer_in_short_chunks_finds_the_same_with_far_less_arithmetic(
+    name, sizes, tmp_path, monkeypatch
+):
+    def traced():
+        with FlopCounterMode(display=False) as counter:
+            return repr(plan(tmp_path / "model").model.architecture.stack), counter.get_total_flops()
+
+    save_current(name, tmp_path / "model", **sizes)
+    layers, operations = traced()
+    monkeypatch.setattr("weightsmith.models.trace.model.shorten_chunks", lambda model: None)
+    padded_layers, padded_operations = traced()
+    assert (layers, 3 * operations < padded_operations) == (padded_layers, True)

@@ -19,6 +19,7 @@ from ..meta_model import MetaModel, NotLayerByLayer, build_on_meta, transformers
 from ..other_kinds import DECODERS_ONLY
 from .handover import trace_handover
 from .layer import LayerTrace
+from .probes import shorten_chunks
 from .stored_names import Rearranged, Stored, StoredNames
 
 _CPU = torch.device("cpu")
@@ -37,6 +38,7 @@ def stored_shapes(config: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
 def describe(config: Mapping[str, Any], stored: Stored, usual_type: str) -> Architecture:
     runnable, output = _runnable(config)
     model = build_on_meta(runnable, _CPU)
+    shorten_chunks(model)
     try:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)

@@ -12,6 +12,7 @@ from ..meta_model import ones_without_memory, put
 from ..runner import copy_layer
 
 _RANK = 8  # enough that a norm after the probe does not hide a change before it
+_CHUNK = 8  # tokens
 
 
 class Reader(nn.Module):
@@ -76,6 +77,17 @@ def linear_shape(module: nn.Module) -> tuple[int, int] | None:
         if isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward
         else None
     )
+
+
+def shorten_chunks(model: nn.Module) -> None:
+    """Makes recurrent layers quick on a few tokens. They pad those to a chunk, whose cost grows with its square."""
+    for part in model.modules():
+        if hasattr(part, "A_log") and hasattr(part, "chunk_size"):  # Mamba-2
+            part.chunk_size = _CHUNK  # type: ignore[assignment]
+        elif type(part).__name__.endswith("DeltaAttention"):  # Kimi's, which hands its keywords on
+            part.register_forward_pre_hook(
+                lambda _, given, named: (given, named | {"chunk_size": _CHUNK}), with_kwargs=True
+            )
 
 
 def probed(layer: nn.Module, experts: Collection[str], routers: Collection[str]) -> tuple[nn.Module, dict[str, Reader]]:
