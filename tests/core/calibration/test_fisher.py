@@ -230,8 +230,8 @@ def test_two_processes_reach_the_quality_of_one_and_resume_to_the_same_bytes(tmp
     with pytest.raises(KeyboardInterrupt):
         convert(case.folder, "stopped", device="cpu,cpu", on_event=stop, **settings)
     shutil.copytree(staging_folder(Path("stopped")), damaged := staging_folder(Path("damaged")))
-    (workers,) = damaged.rglob("rank-1-of-2/states-*")
-    workers.write_bytes(workers.read_bytes()[:-4])
+    for states in damaged.rglob("rank-1-of-2/states-*"):
+        states.write_bytes(states.read_bytes()[:-4])
     assert [first_step(name, device="cpu,cpu") for name in ("stopped", "damaged", "two")] == [2, 0, 0]
     assert weight_bytes("stopped") == weight_bytes("damaged") == weight_bytes("two")
     convert(case.folder, "one", **settings)
