@@ -10,16 +10,15 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from ..files import write_atomically
+from .throttle import SaveThrottle
 from .transfer import HOST
-
-_REST = 4  # times as long as saving took, so that a slow disk does not hold the job up
 
 
 class Snapshots:
     """A folder of named sets of tensors. A set is either whole or absent."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._next_at = folder, 0.0
+        self._folder, self._throttle = folder, SaveThrottle()
 
     def __contains__(self, name: str) -> bool:
         return (self._folder / name).exists()
@@ -33,12 +32,12 @@ class Snapshots:
         write_atomically(
             self._folder / name, save({key: value.to(HOST, copy=True).contiguous() for key, value in tensors.items()})
         )
-        self._next_at = time.monotonic() + _REST * (time.monotonic() - started)
+        self._throttle.rest_after(time.monotonic() - started)
 
     @property
     def is_rested(self) -> bool:
         """Whether saving something that can be done without would now take only a small share of the time."""
-        return time.monotonic() >= self._next_at
+        return self._throttle.is_rested
 
     def drop(self, name: str) -> None:
         (self._folder / name).unlink(missing_ok=True)

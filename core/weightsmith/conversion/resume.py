@@ -10,11 +10,10 @@ from typing import Self
 
 from ..compute.activations import ActivationCache, OffloadPolicy
 from ..compute.state_files import FLOAT_MODEL, StateFile, write_states
+from ..compute.throttle import SaveThrottle
 from ..files import sync
 from ..formats.catalogue import FormatName
 from .identity import Identity
-
-REST_AFTER_STATES = 4  # times as long as saving them took, so that a slow disk is not kept busy with resume files
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,7 @@ class ResumeWriter:
         self._file, self._thread = file, ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
         self._unsaved: tuple[ResumeState, Future[None]] | None = None
-        self._next_at = 0.0
+        self._throttle = SaveThrottle()
 
     def __enter__(self) -> Self:
         return self
@@ -104,7 +103,7 @@ class ResumeWriter:
 
     def reached(self, state: ResumeState, written: Future[None]) -> None:
         self._unsaved = state, written
-        if self._saving and not (self._saving.done() and time.monotonic() >= self._next_at):
+        if self._saving and not (self._saving.done() and self._throttle.is_rested):
             return
         if self._saving:
             self._saving.result()
@@ -112,5 +111,4 @@ class ResumeWriter:
 
     def _save(self, state: ResumeState, written: Future[None]) -> None:
         written.result()
-        seconds = self._file.save(state)
-        self._next_at = time.monotonic() + REST_AFTER_STATES * seconds
+        self._throttle.rest_after(self._file.save(state))

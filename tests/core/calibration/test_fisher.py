@@ -213,7 +213,7 @@ def test_batches_shrink_when_its_own_passes_run_out_of_memory_and_the_recipe_rep
 
 
 def test_two_processes_reach_the_quality_of_one_and_resume_to_the_same_bytes(tmp_path, monkeypatch):
-    monkeypatch.setattr("weightsmith.conversion.shared_resume.REST_AFTER_STATES", 0)
+    monkeypatch.setattr("weightsmith.compute.throttle._REST", 0)
     case = build_case("qwen2-moe", tmp_path / "model")
     tokens = save_tokens(tmp_path / "tokens.jsonl", random_tokens(9, 32, VOCABULARY))
     settings = {"format": "int4_awq", "zero_point": True, "calibration": tokens}

@@ -6,7 +6,7 @@ import torch
 import weightsmith
 from support.checkpoints import QUICK, convert, plan, weight_bytes
 from weightsmith import Failed, Progress
-from weightsmith.compute import snapshots
+from weightsmith.compute import throttle
 from weightsmith.conversion.time_left import TimeLeft
 from weightsmith.evaluation.metrics import scores
 from weightsmith.planning.estimates.duration import Duration, estimate_duration
@@ -70,7 +70,7 @@ def test_a_calibrated_job_reads_each_layer_once_and_verify_gives_its_figure(deep
     ],
 )
 def test_a_stopped_job_goes_on_to_the_same_figures(stage, settings, deep_llama, monkeypatch):
-    monkeypatch.setattr(snapshots, "_REST", 0)
+    monkeypatch.setattr(throttle, "_REST", 0)
     report, stopped, resumed = stopped_and_resumed(deep_llama, stage, 4, verify=True, **settings)
     assert resumed == stopped == 3
     assert report.quality == convert(deep_llama, "whole", verify=True, **settings).quality
